@@ -1,0 +1,74 @@
+"""Argument checks whose messages give the bad value and the remedy."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+
+def check_int(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Return `value` as an int. Whole floats such as 2e4 are accepted."""
+    whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
+    if isinstance(value, bool) or not whole:
+        raise TypeError(f"{name}={value!r} is not a whole number; pass an int >= {minimum}.")
+    if value < minimum:
+        raise ValueError(f"{name}={value!r} is too small; pass an int >= {minimum}.")
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Return `value` as a positive, finite float."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} is not a number; pass a positive float.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} is out of range; pass a positive, finite number.")
+    return float(value)
+
+
+def check_fraction(name: str, value: Any) -> float:
+    """Return `value` as a float strictly between 0 and 1."""
+    if check_positive(name, value) >= 1:
+        raise ValueError(f"{name}={value!r} is out of range; pass a number between 0 and 1.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; choose one of {sorted(choices)}.")
+    return value
+
+
+def check_memory(what: str, num_bytes: float, device: torch.device, remedy: str) -> None:
+    """Refuse an allocation that is larger than the memory of `device`."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    else:
+        total = psutil.virtual_memory().total
+    if num_bytes > total:
+        raise MemoryError(
+            f"{what} would need {num_bytes / 2**30:,.1f} GiB, and {device} has "
+            f"{total / 2**30:,.1f} GiB. {remedy}"
+        )
+
+
+def as_float_tensor(name: str, value: Any) -> Tensor:
+    """Convert a user's tensor, array, list, number or pandas object to a floating tensor.
+
+    A floating tensor keeps its dtype and device; everything else becomes float64.
+    """
+    if isinstance(value, Tensor):
+        return value.detach() if value.is_floating_point() else value.double()
+    try:
+        return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must hold numbers in a regular shape (a tensor, array or list): {error}"
+        ) from error
