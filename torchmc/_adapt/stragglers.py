@@ -1,0 +1,18 @@
+"""Rescuing warm-up chains that are left far below the others."""
+
+import torch
+
+from torchmc._state import State, take
+
+
+def regroup(state: State, slack: float = 0.0) -> State:
+    """Move chains that lag far behind onto copies of the others.
+
+    Within one mode log densities spread by about `sqrt(D / 2)`, and a mode of any real mass can
+    lie lower only by a few nats per dimension, so the gap allowed here leaves such modes alone.
+    """
+    log_prob = state.log_prob
+    count, dim = state.position.shape
+    lagging = log_prob < log_prob.max() - (20 + 2 * dim + slack)
+    donors = torch.multinomial((~lagging).to(log_prob), count, replacement=True)
+    return take(state, torch.where(lagging, donors, torch.arange(count, device=donors.device)))

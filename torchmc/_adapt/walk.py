@@ -1,0 +1,70 @@
+"""Warm-up of a random walk's scale and shape."""
+
+import math
+from typing import Any
+
+from torchmc._adapt.base import Adapter, Phase
+from torchmc._adapt.covariance import RunningMoments, cholesky_or, shrunk_covariance
+from torchmc._adapt.scale import AcceptanceControl, optimal_acceptance
+from torchmc._adapt.scale_search import ScaleSearch
+from torchmc._adapt.stragglers import regroup
+from torchmc._state import Evaluate, Info, State
+
+
+class WalkAdapter(Adapter):
+    """Tunes a kernel that steps by `scale * scale_tril @ noise`.
+
+    It searches for each coordinate's size first, and then follows the running covariance.
+
+    Args:
+        dense: Whether to learn correlations, or only each coordinate's spread.
+        noisy: Whether the target's values are estimates.
+    """
+
+    count: int
+    searching: bool
+
+    def __init__(self, *, dense: bool, noisy: bool) -> None:
+        super().__init__()
+        self.dense, self.noisy = dense, noisy
+        self._keep(count=0, searching=True)
+
+    def setup(self, kernel: Any, state: State) -> None:
+        self.search = ScaleSearch(state, noisy=self.noisy)
+        self.moments = RunningMoments(state.position, kernel.scale_tril)
+        self.control = AcceptanceControl(optimal_acceptance(state.position.shape[1]))
+
+    def step(
+        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
+        if self.searching:
+            new, info = self.search.step(state, evaluate)
+            kernel.scale_tril.copy_(self.search.scales.diag())
+            if self.search.done or (phase.progress > 0.25 and not self.search.halfway):
+                self.searching = False
+                self.moments.restart(new.position, kernel.scale_tril)
+            return new, info
+        new, info = super().step(kernel, state, evaluate, phase)
+        self.count += 1
+        num_chains, dim = new.position.shape
+        # The first half forgets the approach to the typical set quickly; the second averages.
+        # A walk needs of the order of D^2 moves to see a covariance, so the start counts as such.
+        speed = 6.0 if phase.progress < 0.5 else 2.0
+        delay = 30 + 10 * (dim * dim if self.dense else dim) / num_chains
+        self.moments.update(new.position, speed / (self.count + delay))
+        if self.count % math.ceil(dim / 10) == 0:
+            self._set_shape(kernel, self.moments.covariance)
+        if phase.progress < 0.7 and self.count % (10 * dim) == 0:
+            new = regroup(new, phase.noise_bias)
+        return new, info
+
+    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
+        kernel.scale.mul_(self.control.factor(info.accept_prob))
+
+    def refit(self, kernel: Any, population: State) -> None:
+        self._set_shape(kernel, shrunk_covariance(population.position))
+        self.control.count = min(self.control.count, 10)
+
+    def _set_shape(self, kernel: Any, covariance: Any) -> None:
+        shape = covariance if self.dense else covariance.diag().diag()
+        kernel.scale_tril.copy_(cholesky_or(shape, kernel.scale_tril))

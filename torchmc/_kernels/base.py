@@ -1,0 +1,68 @@
+"""The kernel interface."""
+
+from torchmc._adapt.base import Adapter
+from torchmc._state import Evaluate, Info, State
+from torchmc._stateful import Stateful
+from torchmc._targets.density import Traits
+
+
+class Kernel(Stateful):
+    """A Markov transition that moves C chains at once and leaves the target invariant.
+
+    A kernel holds tuning only: no target and no chain state. Drivers work on a copy, so one
+    kernel can be used for any number of runs.
+
+    Attributes:
+        needs_grad: Whether `state.grad` must be available.
+    """
+
+    needs_grad = False
+    # "warmup" freezes the tuning when warm-up ends; "vanishing" keeps the adapter following.
+    adaptation = "warmup"
+
+    def setup(self, state: State) -> None:
+        """Allocate buffers to suit the shape, dtype and device of the first state."""
+
+    def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
+        """Move every chain once, changing neither `state` nor the kernel.
+
+        Args:
+            state: The current state.
+            evaluate: `evaluate(position, state.beta)` returns the `State` of `position`.
+        """
+        raise NotImplementedError
+
+    def _bind(self, traits: Traits) -> None:
+        """Refuse a target that this kernel cannot sample, before any evaluation."""
+        name = type(self).__name__
+        discrete = [key for key, site in traits.space.sites.items() if site.discrete]
+        if discrete:
+            raise ValueError(
+                f"{name} moves continuous parameters only, and {discrete[0]!r} is discrete. Use "
+                "Gibbs with a full conditional for it, or sum it out."
+            )
+        if self.needs_grad and (traits.noisy or not traits.differentiable):
+            fault = "is noisy" if traits.noisy else "has no gradient"
+            raise ValueError(
+                f"{name} follows the target's gradient, and this target {fault}. Use KernelHMC, "
+                "which learns a gradient from the target's values."
+            )
+        self._noisy = traits.noisy
+
+    def _adapter(self) -> Adapter | None:
+        """A new adapter for this kernel, or None if it has nothing to tune."""
+        return None
+
+    def _cost(self) -> int:
+        """The most evaluations per chain that the next step can make."""
+        return 1
+
+    def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
+        """How many chains to run if the user does not say."""
+        return 4
+
+    def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
+        """How many warm-up steps to allow if the user does not say."""
+        if max_evaluations is not None:
+            return max_evaluations // (4 * num_chains)
+        return max(1000, min(30 * dim * dim, 20_000) // num_chains)

@@ -1,0 +1,93 @@
+"""Metropolis-Hastings: the library's one accept rule."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchmc._kernels.base import Kernel
+from torchmc._space import sum_rows
+from torchmc._state import Evaluate, Info, State, select
+
+
+def accept(log_ratio: Tensor) -> Tensor:
+    """Accept each row with probability `min(1, exp(log_ratio))`. NaN is a rejection."""
+    return torch.rand_like(log_ratio).log() < log_ratio
+
+
+class Move(NamedTuple):
+    """An evaluated proposal, and `log q(back) - log q(forth)`."""
+
+    proposed: State
+    log_correction: Tensor | float = 0.0
+    diverged: Tensor | None = None
+
+
+def metropolis(state: State, move: Move) -> tuple[State, Info]:
+    """Accept or reject `move`. A rejected chain keeps its whole state, noisy estimate included."""
+    log_ratio = move.proposed.log_prob - state.log_prob + move.log_correction
+    log_ratio = log_ratio.nan_to_num(-math.inf, math.inf, -math.inf)
+    accepted = accept(log_ratio)
+    info = Info(accepted, log_ratio, move.proposed, move.diverged)
+    return select(accepted, move.proposed, state), info
+
+
+class MetropolisHastings(Kernel):
+    """Metropolis-Hastings with any proposal.
+
+    From `x` it draws `y ~ q(. | x)` and accepts with probability
+    `min(1, p(y) q(x | y) / (p(x) q(y | x)))`.
+
+    Args:
+        proposal: A function from the `State` to a `Distribution` whose draws have the shape of
+            `state.position`, `[C, D]` in unconstrained space. Or subclass and override `proposal`.
+        needs_grad: Whether the proposal reads `state.grad`.
+
+    Example:
+        >>> kernel = MetropolisHastings(lambda s: torch.distributions.Cauchy(s.position, 0.5))
+    """
+
+    # Symmetric proposals skip the two proposal densities, which cancel.
+    _symmetric = False
+
+    def __init__(
+        self,
+        proposal: Callable[[State], Distribution] | None = None,
+        *,
+        needs_grad: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if proposal is not None and not callable(proposal):
+            raise TypeError(
+                f"proposal={proposal!r} is not a function of the state; for a fixed "
+                "distribution use Independent."
+            )
+        self._proposal = proposal
+        if needs_grad is not None:
+            self.needs_grad = needs_grad
+
+    def proposal(self, state: State) -> Distribution:
+        """The distribution from which a step draws."""
+        if self._proposal is None:
+            raise NotImplementedError("Pass a proposal function, or override proposal().")
+        return self._proposal(state)
+
+    def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
+        return metropolis(state, self._move(state, evaluate))
+
+    def _move(self, state: State, evaluate: Evaluate) -> Move:
+        forth = self.proposal(state)
+        draw = forth.sample()
+        if draw.shape != state.position.shape:
+            raise ValueError(
+                f"The proposal draws shape {list(draw.shape)}; it must draw one position per "
+                f"chain, {list(state.position.shape)}."
+            )
+        proposed = evaluate(draw.to(state.position), state.beta, grad=self.needs_grad)
+        if self._symmetric:
+            return Move(proposed)
+        back = self.proposal(proposed).log_prob(state.position)
+        return Move(proposed, sum_rows(back) - sum_rows(forth.log_prob(draw)))

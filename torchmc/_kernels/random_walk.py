@@ -1,0 +1,66 @@
+"""Random-walk Metropolis with independent steps in each coordinate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+
+from torchmc._adapt.base import Adapter
+from torchmc._adapt.scale_search import guess_scales
+from torchmc._adapt.walk import WalkAdapter
+from torchmc._checks import as_float_tensor, check_choice
+from torchmc._kernels.metropolis import MetropolisHastings
+from torchmc._state import State
+
+
+class RandomWalk(MetropolisHastings):
+    """Random-walk Metropolis: `y = x + step_size * noise`.
+
+    Args:
+        step_size: The standard deviation of a step in unconstrained space: a number, or one per
+            coordinate. It is kept as given. By default warm-up tunes one per coordinate.
+        steps: "gaussian" or "uniform".
+
+    Example:
+        >>> chains = sample(target, RandomWalk(step_size=0.5), init=[0.0, 0.0])
+    """
+
+    _symmetric = True
+    scale: Tensor
+    scale_tril: Tensor
+
+    def __init__(self, *, step_size: Any = None, steps: str = "gaussian") -> None:
+        super().__init__()
+        self.steps = check_choice("steps", steps, ("gaussian", "uniform"))
+        self.step_size = None if step_size is None else as_float_tensor("step_size", step_size)
+        if self.step_size is not None and not self.step_size.log().isfinite().all():
+            raise ValueError(f"step_size={step_size!r} is out of range; pass positive numbers.")
+
+    def setup(self, state: State) -> None:
+        position = state.position
+        dim = position.shape[1]
+        if self.step_size is None:
+            scale, sizes = 2.38 / math.sqrt(dim), guess_scales(position)
+        elif self.step_size.shape in ((), (dim,)):
+            scale, sizes = 1.0, self.step_size.to(position).expand(dim)
+        else:
+            raise ValueError(
+                f"step_size has shape {list(self.step_size.shape)}; pass one number, or one for "
+                f"each of the {dim} unconstrained coordinates."
+            )
+        self._keep(scale=position.new_full((), scale), scale_tril=torch.diag(sizes))
+
+    def proposal(self, state: State) -> dist.Distribution:
+        position, sd = state.position, self.scale * self.scale_tril.diagonal()
+        steps: dist.Distribution
+        if self.steps == "gaussian":
+            steps = dist.Normal(position, sd, validate_args=False)
+        else:
+            reach = math.sqrt(3) * sd
+            steps = dist.Uniform(position - reach, position + reach, validate_args=False)
+        return dist.Independent(steps, 1, validate_args=False)
+
+    def _adapter(self) -> Adapter | None:
+        return WalkAdapter(dense=False, noisy=self._noisy) if self.step_size is None else None

@@ -1,0 +1,3 @@
+from torchmc._mcmc.sample import sample
+
+__all__ = ["sample"]

@@ -1,0 +1,97 @@
+"""A kernel with its adapter: the part of a run that `sample` and the Pyro bridge share."""
+
+import copy
+
+import torch
+
+from torchmc._adapt.base import Phase
+from torchmc._adapt.noise import NoiseGauge
+from torchmc._kernels.base import Kernel
+from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._state import Info, State
+from torchmc._stateful import Stateful
+from torchmc._targets.density import Density, Traits
+
+
+def bind_kernel(kernel: Kernel | None, traits: Traits) -> Kernel:
+    """Copy the user's kernel, or make the default, and check it against the target."""
+    if kernel is None:
+        from torchmc import _kernels
+
+        kernel = getattr(_kernels, "KernelHMC", _kernels.AdaptiveMetropolis)()
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel={kernel!r} is not a kernel; pass an instance such as KernelHMC().")
+    kernel = copy.deepcopy(kernel).to(traits.space.device)
+    kernel._bind(traits)
+    return kernel
+
+
+class Sampler(Stateful):
+    """Steps a bound kernel, adapting it during warm-up and no longer.
+
+    Args:
+        num_warmup: The most warm-up steps.
+        flexible: Whether the adapter may end warm-up sooner.
+        warmup_evaluations: If given, warm-up also ends before the count of evaluations passes it.
+    """
+
+    warming_up: bool
+    warmup_steps: int
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        density: Density,
+        state: State,
+        *,
+        num_warmup: int,
+        flexible: bool = False,
+        warmup_evaluations: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.kernel, self.density, self.tally = kernel, density, density.tally
+        self.num_warmup, self.flexible = num_warmup, flexible
+        self.warmup_evaluations = warmup_evaluations
+        kernel.setup(state)
+        self.adapter = kernel._adapter()
+        if self.adapter is not None:
+            self.adapter.setup(kernel, state)
+        self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
+        self._keep(warming_up=True, warmup_steps=0)
+        self._finish_if_due(state)
+
+    @torch.no_grad()
+    def step(self, state: State) -> tuple[State, Info]:
+        if self.warming_up:
+            new, info = self._warmup_step(state)
+            self.warmup_steps += 1
+            self._finish_if_due(new)
+            return new, info
+        new, info = self.kernel.step(state, self.density)
+        if self.kernel.adaptation == "vanishing" and self.adapter is not None:
+            self.adapter.follow(self.kernel, state, new, info)
+        return new, info
+
+    def _warmup_step(self, state: State) -> tuple[State, Info]:
+        if self.noise is not None and self.noise.is_due(self.warmup_steps):
+            new, info = metropolis(state, Move(self.density(state.position, state.beta)))
+            self.noise.update(info)
+            return new, info
+        if self.adapter is None:
+            return self.kernel.step(state, self.density)
+        progress = self.warmup_steps / self.num_warmup
+        if self.warmup_evaluations is not None:
+            progress = max(progress, self.tally.num_evaluations / self.warmup_evaluations)
+        phase = Phase(progress, self.num_warmup, 0.0 if self.noise is None else self.noise.bias)
+        return self.adapter.step(self.kernel, state, self.density, phase)
+
+    def _finish_if_due(self, state: State) -> None:
+        due = self.warmup_steps >= self.num_warmup
+        due |= self.flexible and self.adapter is not None and self.adapter.done
+        if self.warmup_evaluations is not None:
+            after_next = self.tally.num_evaluations + len(state.position) * self.kernel._cost()
+            due |= after_next > self.warmup_evaluations
+        if due:
+            self.warming_up = False
+            if self.adapter is not None and self.warmup_steps:
+                self.adapter.finish(self.kernel, state)

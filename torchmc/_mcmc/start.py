@@ -1,0 +1,81 @@
+"""Where chains begin."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmc._state import State, map_state, select, take
+from torchmc._targets.density import Density
+
+_PRIOR_TRIES = 50
+_JITTER = 1e-3
+
+
+def start_at(density: Density, position: Tensor, *, grad: bool) -> State:
+    """Start each chain exactly at its row of `position`."""
+    state = _evaluate(density, position, grad)
+    _refuse_zero_density(density, state, "Start where the target is finite.")
+    return state
+
+
+def start_near(density: Density, point: Tensor, num_chains: int, *, grad: bool) -> State:
+    """Start the first chain at `point` `[1, D]` and the others just beside it."""
+    scale = _JITTER * torch.where(point == 0, 1.0, point.abs())
+    for site in density.space.sites.values():
+        if site.discrete:
+            scale[:, site.columns] = 0
+    jitter = torch.randn_like(point.expand(num_chains, -1)) * scale
+    jitter[0] = 0
+    state = _evaluate(density, point + jitter, grad)
+    usable = state.log_prob > -math.inf
+    # A noisy estimate can be zero by chance; an exact one must be positive at the user's point.
+    best = (
+        usable.long().argmax() if density.traits.noisy else usable.new_zeros((), dtype=torch.long)
+    )
+    anchor = take(state, best.expand(num_chains))
+    _refuse_zero_density(density, anchor, "Pass an `init` at which the target is finite.")
+    # Even this small a jitter can cross a wall or leave a very narrow peak.
+    return select(state.log_prob > anchor.log_prob - 10, state, anchor)
+
+
+def start_from_prior(
+    density: Density, num_chains: int, *, grad: bool, max_evaluations: int | None = None
+) -> State:
+    """Start from prior draws of positive density; from U(-2, 2) if the prior is improper."""
+    space = density.space
+    tries = _PRIOR_TRIES
+    if max_evaluations is not None:
+        tries = max(1, min(tries, max_evaluations // (4 * num_chains)))
+    found: list[State] = []
+    for _ in range(tries):
+        try:
+            position = space.sample_prior(num_chains)
+        except NotImplementedError:
+            shape = (num_chains, space.dim)
+            position = 4 * torch.rand(shape, dtype=space.dtype, device=space.device) - 2
+        state = _evaluate(density, position, grad)
+        found.append(take(state, state.log_prob > -math.inf))
+        if sum(len(part.position) for part in found) >= num_chains:
+            break
+    usable = map_state(lambda *parts: torch.cat(parts), *found)
+    if not len(usable.position):
+        remedy = f"So has each of {tries * num_chains} draws from the prior; pass an `init`."
+        _refuse_zero_density(density, state, remedy)
+    return take(usable, torch.arange(num_chains, device=space.device) % len(usable.position))
+
+
+def _evaluate(density: Density, position: Tensor, grad: bool) -> State:
+    state = density(position, position.new_ones(len(position)), grad=grad)
+    density.raise_on_infinite()
+    return state
+
+
+def _refuse_zero_density(density: Density, state: State, remedy: str) -> None:
+    dead = state.position[state.log_prob == -math.inf]
+    if len(dead):
+        cause = "NaN or -inf" if density.tally.fault_counts[0] else "-inf"
+        raise ValueError(
+            f"The start {density.space.describe(dead[0])} has zero density: the log density is "
+            f"{cause} there. {remedy}"
+        )

@@ -1,0 +1,3 @@
+from torchmc._results.chains import Chains
+
+__all__ = ["Chains"]

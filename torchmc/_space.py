@@ -1,0 +1,220 @@
+"""The map between named, constrained values and one flat real vector."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions import Distribution, Transform, biject_to, constraints
+from torch.distributions.transforms import identity_transform
+
+from torchmc._checks import as_float_tensor
+from torchmc._distributions import cast_distribution
+
+Values = Tensor | dict[str, Tensor]
+Prior = Distribution | Mapping[str, Distribution]
+
+UNNAMED = "x"
+
+
+def sum_rows(tensor: Tensor) -> Tensor:
+    """Sum over everything but the leading axis."""
+    return tensor if tensor.ndim == 1 else tensor.flatten(1).sum(1)
+
+
+def all_rows(mask: Tensor) -> Tensor:
+    """Logical and over everything but the leading axis."""
+    return mask if mask.ndim == 1 else mask.flatten(1).all(1)
+
+
+def by_name(values: Values) -> dict[str, Tensor]:
+    """View values as a dict; a bare tensor is called "x"."""
+    return values if isinstance(values, dict) else {UNNAMED: values}
+
+
+def base_constraint(support: constraints.Constraint) -> constraints.Constraint:
+    """Strip the wrappers that only regroup a constraint's axes."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
+@dataclass(frozen=True)
+class Site:
+    """One named parameter.
+
+    Attributes:
+        shape: Of the constrained value.
+        free_shape: Of the unconstrained value; a 3-simplex has 2 free entries.
+        transform: From unconstrained to constrained. A discrete site keeps its values as they are.
+        columns: Where the site lies in the flat vector.
+    """
+
+    shape: torch.Size
+    free_shape: torch.Size
+    transform: Transform
+    columns: slice
+    prior: Distribution | None = None
+    discrete: bool = False
+
+    def free(self, position: Tensor) -> Tensor:
+        """This site's part of `position` `[..., D]`, in its own shape."""
+        return position[..., self.columns].reshape(position.shape[:-1] + self.free_shape)
+
+    def constrain(self, free: Tensor) -> Tensor:
+        """Map to the constrained value. Categories are integers, so that they can index."""
+        base = self.prior
+        while isinstance(base, dist.Independent):
+            base = base.base_dist
+        return free.long() if isinstance(base, dist.Categorical) else self.transform(free)
+
+
+class Space:
+    """Names, shapes, supports and priors of the parameters, on one dtype and device.
+
+    Args:
+        parts: For each name its prior, or just its shape if it is unconstrained and has none.
+        named: Whether users see a dict. If not, there is one part and they see its tensor.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, Distribution | torch.Size],
+        *,
+        named: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.named, self.dtype, self.device = named, dtype, device
+        self.sites: dict[str, Site] = {}
+        self.dim = 0
+        for name, part in parts.items():
+            self.sites[name] = self._site(name, part)
+            self.dim = self.sites[name].columns.stop
+        if self.dim == 0:
+            raise ValueError("The target has no parameters; `init` or the prior is empty.")
+
+    def _site(self, name: str, part: Distribution | torch.Size) -> Site:
+        prior, transform, discrete = None, identity_transform, False
+        if isinstance(part, Distribution):
+            prior = cast_distribution(part, self.dtype, self.device)
+            shape = prior.batch_shape + prior.event_shape
+            try:
+                discrete = prior.support.is_discrete
+                if not discrete and base_constraint(prior.support) is not constraints.real:
+                    transform = biject_to(prior.support)
+            except (NotImplementedError, AttributeError) as error:
+                raise ValueError(
+                    f"torch has no map from real vectors onto the support of {name!r}, a "
+                    f"{type(part).__name__}. Reparameterise it, or declare its `support`."
+                ) from error
+        else:
+            shape = part
+        free_shape = torch.Size(transform.inverse_shape(shape))
+        columns = slice(self.dim, self.dim + free_shape.numel())
+        return Site(shape, free_shape, transform, columns, prior, discrete)
+
+    @property
+    def has_prior(self) -> bool:
+        return all(site.prior is not None for site in self.sites.values())
+
+    def _pack(self, values: dict[str, Tensor]) -> Values:
+        return values if self.named else next(iter(values.values()))
+
+    def _unpack(self, values: Any) -> Mapping[str, Any]:
+        return values if self.named else {next(iter(self.sites)): values}
+
+    def constrain(self, position: Tensor) -> Values:
+        """Map `[..., D]` to the values that users see."""
+        return self._pack({k: s.constrain(s.free(position)) for k, s in self.sites.items()})
+
+    def unconstrain(self, values: Values) -> Tensor:
+        """Map values with one leading axis to `[C, D]`."""
+        parts = self._unpack(values)
+        free = [s.transform.inv(parts[k].to(self.dtype)) for k, s in self.sites.items()]
+        return torch.cat([part.reshape(len(part), -1) for part in free], dim=1)
+
+    def log_prior(self, position: Tensor, *, jacobian: bool = True) -> tuple[Values, Tensor]:
+        """Return the constrained values of `position` `[C, D]` and their log prior `[C]`.
+
+        The log prior is `-inf` wherever a value is not finite or has rounded out of its support.
+        """
+        values, total = {}, position.new_zeros(len(position))
+        inside = position.isfinite().all(1)
+        for name, site in self.sites.items():
+            free = site.free(position)
+            value = values[name] = site.constrain(free)
+            if site.prior is None:
+                continue
+            if site.discrete or site.transform is not identity_transform:
+                inside = inside & strictly_inside(site.prior.support, value)
+            total = total + sum_rows(site.prior.log_prob(value))
+            if jacobian and site.transform is not identity_transform:
+                total = total + sum_rows(site.transform.log_abs_det_jacobian(free, value))
+        return self._pack(values), torch.where(inside & total.isfinite(), total, -math.inf)
+
+    def sample_prior(self, count: int) -> Tensor:
+        """Draw `[count, D]` from the prior; NotImplementedError if it is missing or improper."""
+        draws = {}
+        for name, site in self.sites.items():
+            if site.prior is None:
+                raise NotImplementedError(f"{name!r} has no prior")
+            draws[name] = site.prior.sample(torch.Size([count]))
+        return self.unconstrain(self._pack(draws))
+
+    def read(self, argument: str, values: Any, count: int | None = None) -> Tensor:
+        """Check a user's constrained point (or `count` of them) and return it as `[C, D]`."""
+        if self.named and hasattr(values, "keys"):
+            if set(values.keys()) != set(self.sites):
+                raise ValueError(
+                    f"{argument} has the names {sorted(values.keys())}, but the parameters are "
+                    f"{sorted(self.sites)}; give a value for each."
+                )
+        elif self.named:
+            raise TypeError(f"{argument} must be a dict with the names {list(self.sites)}.")
+        given, parts = self._unpack(values), {}
+        lead = () if count is None else (count,)
+        for name, site in self.sites.items():
+            label = f"{argument}[{name!r}]" if self.named else argument
+            value = as_float_tensor(label, given[name]).to(self.device, self.dtype)
+            if value.shape != (*lead, *site.shape):
+                raise ValueError(
+                    f"{label} has shape {list(value.shape)}; expected {[*lead, *site.shape]}. "
+                    "`init` is one point, and `starts` has one point per chain."
+                )
+            parts[name] = value if lead else value[None]
+        position = self.unconstrain(self._pack(parts))
+        self._check_inside(argument, parts, position)
+        return position
+
+    def _check_inside(self, argument: str, parts: dict[str, Tensor], position: Tensor) -> None:
+        for name, site in self.sites.items():
+            support = constraints.real if site.prior is None else site.prior.support
+            value = parts[name]
+            if not (strictly_inside(support, value).all() and site.free(position).isfinite().all()):
+                raise ValueError(
+                    f"{argument} gives {name!r} the value {value.squeeze(0).tolist()}, which has "
+                    f"zero density: it must be finite and strictly inside {support}."
+                )
+
+    def describe(self, position: Tensor) -> str:
+        """Format one point `[D]` in constrained space, for a message."""
+        values = by_name(self.constrain(position.detach()))
+        return ", ".join(
+            f"{name}={value.tolist() if value.numel() <= 20 else value}"
+            for name, value in values.items()
+        )
+
+
+def strictly_inside(support: constraints.Constraint, value: Tensor) -> Tensor:
+    """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
+    inside = all_rows(support.check(value)) & all_rows(value.isfinite())
+    if not support.is_discrete:
+        for side in ("lower_bound", "upper_bound"):
+            bound = getattr(base_constraint(support), side, None)
+            if bound is not None:
+                inside = inside & all_rows(value != bound)
+    return inside

@@ -1,0 +1,112 @@
+"""A target bound to its space: the evaluator that drivers hand to kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._space import Space
+from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, State
+from torchmc._stateful import Stateful
+from torchmc._targets.target import Target, Terms
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a kernel may know about a target before any evaluation."""
+
+    space: Space
+    noisy: bool
+    differentiable: bool
+
+
+class Density:
+    """Evaluates a target on flat positions, and counts calls and faults in `tally`.
+
+    NaN and `+inf` both come back as `-inf`, with no look at the values from the host. Drivers
+    call `raise_on_infinite` to turn the latter into an error.
+    """
+
+    def __init__(self, target: Target, space: Space, *, jacobian: bool = True) -> None:
+        self.target, self.space, self.jacobian = target, space, jacobian
+        self.traits = Traits(space, target.noisy, target._differentiable)
+        self.tally = Tally(space)
+
+    def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
+        if grad:
+            terms = self._terms_with_grad(position)
+        else:
+            with torch.no_grad():
+                terms = self._terms(position)
+        self.tally.num_evaluations += terms.num_calls
+        value = torch.where(terms.log_prior == -math.inf, -math.inf, terms.log_likelihood)
+        self.tally.note(position, value)
+        value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
+        return State(position, terms.log_prior, value, beta, terms.extras)
+
+    def _terms(self, position: Tensor) -> Terms:
+        terms = self.target._terms(self.space, position, jacobian=self.jacobian)
+        return terms._replace(log_likelihood=self._checked(terms.log_likelihood, position))
+
+    def _terms_with_grad(self, position: Tensor) -> Terms:
+        with torch.enable_grad():
+            leaf = position.detach().requires_grad_()
+            terms = self._terms(leaf)
+            extras = {key: value.detach() for key, value in terms.extras.items()}
+            for key, term in (PRIOR_GRAD, terms.log_prior), (LIKELIHOOD_GRAD, terms.log_likelihood):
+                extras[key] = torch.zeros_like(position)
+                if term.requires_grad:
+                    (extras[key],) = torch.autograd.grad(
+                        term.sum(), leaf, retain_graph=True, materialize_grads=True
+                    )
+        return Terms(
+            terms.log_prior.detach(), terms.log_likelihood.detach(), extras, terms.num_calls
+        )
+
+    def _checked(self, value: Any, position: Tensor) -> Tensor:
+        count = len(position)
+        if isinstance(value, Tensor) and value.shape == (count,):
+            return value.to(position.dtype)
+        if isinstance(value, Tensor):
+            error, got = ValueError, f"a tensor of shape {list(value.shape)}"
+            remedy = "Sum over every axis but the first, which holds the chains."
+        else:
+            error, got = TypeError, "None" if value is None else f"a {type(value).__name__}"  # type: ignore[assignment]
+            remedy = "Return a tensor, or wrap a NumPy function of one point in BlackBox."
+        raise error(
+            f"The target returned {got} for {count} points, the first being "
+            f"{self.space.describe(position[0])}; expected a tensor of shape [{count}]. {remedy}"
+        )
+
+    def raise_on_infinite(self) -> None:
+        """Raise if the target has ever returned `+inf`. This reads from the device."""
+        if self.tally.fault_counts[1] > 0:
+            raise ValueError(
+                f"The target returned +inf at {self.space.describe(self.tally.fault_points[1])}. "
+                "A log density must be finite, or -inf where the density is zero."
+            )
+
+
+class Tally(Stateful):
+    """Counts evaluations, and for NaN (row 0) and `+inf` (row 1) keeps a count and a point."""
+
+    num_evaluations: int
+    fault_counts: Tensor
+    fault_points: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._keep(
+            num_evaluations=0,
+            fault_counts=torch.zeros(2, dtype=torch.long, device=space.device),
+            fault_points=torch.zeros(2, space.dim, dtype=space.dtype, device=space.device),
+        )
+
+    def note(self, position: Tensor, value: Tensor) -> None:
+        faults = torch.stack([value.isnan(), value == math.inf])
+        found, row = faults.max(1)
+        points = self.fault_points
+        points.copy_(torch.where(found[:, None], position[row], points))
+        self.fault_counts.add_(faults.sum(1))

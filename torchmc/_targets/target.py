@@ -1,0 +1,151 @@
+"""The base class of everything that can be sampled."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torchmc._checks import as_float_tensor
+from torchmc._distributions import map_tensors, tensors_of
+from torchmc._space import UNNAMED, Prior, Space, Values, by_name
+from torchmc._state import where_rows
+
+_UNSET = torch.bfloat16
+
+
+class Terms(NamedTuple):
+    """One batched evaluation. `num_calls` leaves out the rows that were skipped."""
+
+    log_prior: Tensor
+    log_likelihood: Tensor
+    extras: Mapping[str, Tensor]
+    num_calls: int
+
+
+class Target(nn.Module):
+    """A log density, written in torch.
+
+    The density is `prior(values) * exp(forward(values))`. Pass `log_likelihood`, or subclass and
+    override `forward`. Either sees constrained values with a leading chain axis (a tensor, or a
+    dict of them) and returns one number per chain. Without a prior, that number is the whole log
+    density and the parameters are unconstrained.
+
+    Args:
+        log_likelihood: A function or module from values `[C, ...]` to `[C]`.
+        prior: A `Distribution` or a dict of them. It gives names, shapes and supports.
+        noisy: Whether `exp(log_likelihood)` is a random, unbiased estimate of the likelihood.
+
+    Example:
+        >>> prior = {"rate": torch.distributions.Gamma(2.0, 1.0)}
+        >>> target = Target(lambda v: 7 * v["rate"].log() - 3 * v["rate"], prior)
+    """
+
+    # Whether autograd can reach the parameters through `forward`.
+    _differentiable = True
+
+    def __init__(
+        self,
+        log_likelihood: Callable[[Any], Tensor] | None = None,
+        prior: Prior | None = None,
+        noisy: bool = False,
+    ) -> None:
+        super().__init__()
+        if log_likelihood is not None and not callable(log_likelihood):
+            raise TypeError(
+                f"log_likelihood={log_likelihood!r} is not callable; pass a function or a module."
+            )
+        self.log_likelihood = log_likelihood
+        self.prior = _check_prior(prior)
+        self.noisy = bool(noisy)
+        # Records what `.to()` asked for, since a function has no tensors that would show it.
+        self._moved = torch.empty(0, dtype=_UNSET)
+
+    def forward(self, values: Any) -> Tensor:
+        """Return the log likelihood `[C]` of constrained `values` `[C, ...]`."""
+        if self.log_likelihood is not None:
+            return self.log_likelihood(values)
+        if self.prior is None:
+            raise NotImplementedError("Pass log_likelihood or a prior, or override forward().")
+        first = next(iter(by_name(values).values()))
+        return torch.zeros(len(first), device=first.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._moved = fn(self._moved)
+        if not isinstance(self.prior, nn.Module):
+            self.prior = map_tensors(self.prior, fn)
+        return super()._apply(fn, recurse)
+
+    def _placement(self, init: Any = None) -> tuple[torch.dtype, torch.device]:
+        """The dtype and device of a run: the module's own, else those of the prior and `init`."""
+        given = list(init.values()) if isinstance(init, Mapping) else [init]
+        arrays = [as_float_tensor("init", v) for v in given if hasattr(v, "dtype")]
+        own = [*self.parameters(), *self.buffers()]
+        others = tensors_of(self.prior) + arrays
+        devices = [t.device for t in (self._moved, *own, *others) if t.device.type != "cpu"]
+        device = devices[0] if devices else torch.device("cpu")
+        for tensors in ([self._moved], own, others):
+            dtypes = {t.dtype for t in tensors} & {torch.float32, torch.float64}
+            if dtypes:
+                return torch.float64 if torch.float64 in dtypes else torch.float32, device
+        return torch.float64, device
+
+    def _space(self, init: Any = None) -> Space:
+        """Describe the parameters, from the prior or else from the one point `init`."""
+        source: Any = init if self.prior is None else self.prior
+        if source is None:
+            raise ValueError(
+                "The target has no prior, so its parameters are unknown; pass `init`, or give "
+                "the target a prior."
+            )
+        named = isinstance(source, Mapping)
+        parts = dict(source) if named else {UNNAMED: source}
+        if self.prior is None:
+            parts = {name: as_float_tensor("init", value).shape for name, value in parts.items()}
+        dtype, device = self._placement(init)
+        return Space(parts, named=named, dtype=dtype, device=device)
+
+    def _terms(self, space: Space, position: Tensor, *, jacobian: bool = True) -> Terms:
+        """Evaluate prior and likelihood at `position` `[C, D]`."""
+        values, log_prior = space.log_prior(position, jacobian=jacobian)
+        inside = log_prior.isfinite()
+        return Terms(log_prior, *self._likelihood(space, values, inside))
+
+    def _likelihood(
+        self, space: Space, values: Values, inside: Tensor
+    ) -> tuple[Tensor, Mapping[str, Tensor], int]:
+        """Return the log likelihood, extras and the number of calls; only `inside` rows matter.
+
+        Dropping the other rows would change shapes and synchronise with the host, so they are
+        replaced by the image of zero, which lies in every continuous support.
+        """
+        zero = torch.zeros(1, space.dim, dtype=space.dtype, device=space.device)
+        filler = by_name(space.constrain(zero))
+        safe = {k: where_rows(inside, v, filler[k]) for k, v in by_name(values).items()}
+        return self(safe if space.named else safe[UNNAMED]), {}, len(inside)
+
+
+def _check_prior(prior: Any) -> Any:
+    parts = prior if isinstance(prior, Mapping) else {UNNAMED: prior}
+    for name, part in parts.items():
+        if prior is not None and not (isinstance(name, str) and isinstance(part, Distribution)):
+            raise TypeError(
+                f"The prior of {name!r} is a {type(part).__name__}; pass a "
+                "torch.distributions.Distribution, or a dict from names to them."
+            )
+    return dict(prior) if isinstance(prior, Mapping) else prior
+
+
+def as_target(target: Any) -> Target:
+    """Wrap a plain function, module or `Distribution`, or a dict of distributions."""
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, Distribution | Mapping):
+        return Target(prior=target)
+    if callable(target):
+        return Target(target)
+    raise TypeError(
+        f"target={target!r} cannot be sampled; pass a Target, a function, a module or a "
+        "Distribution."
+    )
