@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from torchmc._space import Space
-from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, State
+from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
 from torchmc._stateful import Stateful
 from torchmc._targets.target import Target, Terms
+
+# The key in `State.extras` of the sign, `[C]`, of a likelihood estimate that can be negative.
+SIGN = "sign"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Density:
         value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
         return State(position, terms.log_prior, value, beta, terms.extras)
 
+    def gradient(self, position: Tensor, beta: Tensor) -> Tensor:
+        """`[C, D]`, the gradient of the log density alone: one backward pass instead of two."""
+        with torch.enable_grad():
+            leaf = position.detach().requires_grad_()
+            terms = self._terms(leaf)
+            total = torch.addcmul(terms.log_prior, beta, terms.log_likelihood)
+            grad = _gradient(total, leaf)
+        self.tally.num_evaluations += terms.num_calls
+        return grad
+
     def _terms(self, position: Tensor) -> Terms:
         terms = self.target._terms(self.space, position, jacobian=self.jacobian)
         return terms._replace(log_likelihood=self._checked(terms.log_likelihood, position))
@@ -55,12 +68,8 @@ class Density:
             leaf = position.detach().requires_grad_()
             terms = self._terms(leaf)
             extras = {key: value.detach() for key, value in terms.extras.items()}
-            for key, term in (PRIOR_GRAD, terms.log_prior), (LIKELIHOOD_GRAD, terms.log_likelihood):
-                extras[key] = torch.zeros_like(position)
-                if term.requires_grad:
-                    (extras[key],) = torch.autograd.grad(
-                        term.sum(), leaf, retain_graph=True, materialize_grads=True
-                    )
+            extras[PRIOR_GRAD] = _gradient(terms.log_prior, leaf)
+            extras[LIKELIHOOD_GRAD] = _gradient(terms.log_likelihood, leaf)
         return Terms(
             terms.log_prior.detach(), terms.log_likelihood.detach(), extras, terms.num_calls
         )
@@ -87,6 +96,25 @@ class Density:
                 f"The target returned +inf at {self.space.describe(self.tally.fault_points[1])}. "
                 "A log density must be finite, or -inf where the density is zero."
             )
+
+
+def _gradient(term: Tensor, leaf: Tensor) -> Tensor:
+    """The gradient of each row's `term`, and zero where it is not finite.
+
+    Any fixed function of the position keeps a gradient kernel exact, and a finite one lets a
+    trajectory reach an end point at which a fault can be counted.
+    """
+    if not term.requires_grad:
+        return torch.zeros_like(leaf)
+    (grad,) = torch.autograd.grad(term.sum(), leaf, retain_graph=True, materialize_grads=True)
+    return grad.nan_to_num(0.0, 0.0, 0.0)
+
+
+def gradient_of(evaluate: Evaluate, position: Tensor, beta: Tensor) -> Tensor:
+    """`[C, D]`, the gradient at a point whose density is not needed. It costs one evaluation."""
+    if hasattr(evaluate, "gradient"):
+        return evaluate.gradient(position, beta)
+    return evaluate(position, beta, grad=True).grad
 
 
 class Tally(Stateful):
