@@ -2,7 +2,7 @@
 
 import torch
 
-from torchmc._state import State, take
+from torchmc._state import CONTEXT, State, take
 
 
 def regroup(state: State, slack: float = 0.0) -> State:
@@ -11,6 +11,8 @@ def regroup(state: State, slack: float = 0.0) -> State:
     Within one mode log densities spread by about `sqrt(D / 2)`, and a mode of any real mass can
     lie lower only by a few nats per dimension, so the gap allowed here leaves such modes alone.
     """
+    if CONTEXT in state.extras:  # a Gibbs block cannot move the other blocks along with it
+        return state
     log_prob = state.log_prob
     count, dim = state.position.shape
     lagging = log_prob < log_prob.max() - (20 + 2 * dim + slack)

@@ -45,18 +45,21 @@ class WalkAdapter(Adapter):
                 self.moments.restart(new.position, kernel.scale_tril)
             return new, info
         new, info = super().step(kernel, state, evaluate, phase)
+        self._track_covariance(kernel, new, phase)
+        if phase.progress < 0.7 and self.count % (10 * new.position.shape[1]) == 0:
+            new = regroup(new, phase.noise_bias)
+        return new, info
+
+    def _track_covariance(self, kernel: Any, state: State, phase: Phase) -> None:
         self.count += 1
-        num_chains, dim = new.position.shape
+        num_chains, dim = state.position.shape
         # The first half forgets the approach to the typical set quickly; the second averages.
         # A walk needs of the order of D^2 moves to see a covariance, so the start counts as such.
         speed = 6.0 if phase.progress < 0.5 else 2.0
         delay = 30 + 10 * (dim * dim if self.dense else dim) / num_chains
-        self.moments.update(new.position, speed / (self.count + delay))
+        self.moments.update(state.position, speed / (self.count + delay))
         if self.count % math.ceil(dim / 10) == 0:
             self._set_shape(kernel, self.moments.covariance)
-        if phase.progress < 0.7 and self.count % (10 * dim) == 0:
-            new = regroup(new, phase.noise_bias)
-        return new, info
 
     def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
         kernel.scale.mul_(self.control.factor(info.accept_prob))

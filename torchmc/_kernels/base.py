@@ -57,6 +57,10 @@ class Kernel(Stateful):
         """The most evaluations per chain that the next step can make."""
         return 1
 
+    def _warnings(self) -> list[str]:
+        """What the user should be told about the tuning, once the run is over."""
+        return []
+
     def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
         """How many chains to run if the user does not say."""
         return 4

@@ -1,0 +1,1 @@
+"""The surrogate fitted to log density values."""

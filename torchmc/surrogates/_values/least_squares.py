@@ -1,0 +1,101 @@
+"""Weighted ridge regression that grows by blocks of features and scores by leaving one out."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Solution(NamedTuple):
+    """Coefficients of all features so far, and their leave-one-out error."""
+
+    coefficients: Tensor
+    error: float
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """An unpenalised weighted fit, held as an orthonormal basis so that blocks can be added.
+
+    Attributes:
+        root_weights: `[N]`.
+        basis: `[N, R]`, orthonormal columns that span the weighted features.
+        to_features: `[P, R]`, with `basis = weighted features @ to_features`.
+        targets: `[N]`, weighted.
+    """
+
+    root_weights: Tensor
+    basis: Tensor
+    to_features: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor, values: Tensor, weights: Tensor) -> "LeastSquares":
+        """Start from `features` `[N, P]`, which are overwritten: they may be very large."""
+        root = weights.sqrt()
+        design = features.mul_(root[:, None])
+        gram = design.T @ design
+        gram.diagonal().add_(1e-11 * gram.diagonal().mean())
+        upper = torch.linalg.cholesky(gram).T
+        basis = torch.linalg.solve_triangular(upper, design, upper=True, left=False)
+        identity = torch.eye(len(gram), out=gram)
+        inverse = torch.linalg.solve_triangular(upper, identity, upper=True)
+        return cls(root, basis, inverse, root * values)
+
+    def solve(self) -> Solution:
+        projection, residual, leverage = self._project()
+        error = self._errors(residual[:, None], leverage[:, None])
+        return Solution(self.to_features @ projection, error.item())
+
+    def extended(self, features: Tensor) -> "LeastSquares":
+        """Add `features` `[N, M]`, unpenalised."""
+        basis, to_features, _ = self._new_directions(features)
+        old = torch.nn.functional.pad(self.to_features, (0, 0, 0, features.shape[1]))
+        return replace(
+            self,
+            basis=torch.cat([self.basis, basis], 1),
+            to_features=torch.cat([old, to_features], 1),
+        )
+
+    def solve_with(self, features: Tensor) -> Solution:
+        """Add `features` `[N, M]` under the ridge penalty that predicts best."""
+        basis, to_features, spectrum = self._new_directions(features)
+        projection, residual, leverage = self._project()
+        ridges = torch.logspace(-12, 1, 27).to(basis)
+        shrink = spectrum[:, None] / (spectrum[:, None] + ridges)
+        weights = (basis.T @ residual)[:, None] * shrink
+        errors = self._errors(
+            residual[:, None] - basis @ weights, leverage[:, None] + basis.square() @ shrink
+        )
+        # Among penalties that predict about equally well, the largest extrapolates most tamely.
+        best = int((errors <= 1.01 * errors.min()).nonzero().max())
+        coefficients = to_features @ weights[:, best]
+        coefficients[: len(self.to_features)] += self.to_features @ projection
+        return Solution(coefficients, errors[best].item())
+
+    def _project(self) -> tuple[Tensor, Tensor, Tensor]:
+        projection = self.basis.T @ self.targets
+        leverage = torch.linalg.vector_norm(self.basis, dim=1).square()
+        return projection, self.targets - self.basis @ projection, leverage
+
+    def _new_directions(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `features` add to the basis, and the relative size of each such direction."""
+        design = features * self.root_weights[:, None]
+        overlap = self.basis.T @ design
+        rest = design.addmm(self.basis, overlap, alpha=-1)
+        spectrum, rotation = torch.linalg.eigh(rest.T @ rest)
+        clear = spectrum > torch.maximum(1e-13 * spectrum[-1], 1e-22 * design.square().sum())
+        rotation = rotation[:, clear] * spectrum[clear].rsqrt()
+        to_features = torch.cat([-self.to_features @ (overlap @ rotation), rotation])
+        return rest @ rotation, to_features, spectrum[clear] / spectrum[-1]
+
+    def _errors(self, residuals: Tensor, leverages: Tensor) -> Tensor:
+        """The typical absolute leave-one-out error of each column, in nats.
+
+        Acceptance falls with absolute, not squared, error, and the logarithm keeps a few wild
+        points from deciding.
+        """
+        root = self.root_weights[:, None]
+        left_out = residuals.abs() / (root * (1 - leverages).clamp(min=1e-9))
+        return ((root * left_out.log1p()).sum(0) / root.sum()).expm1()
