@@ -1,0 +1,86 @@
+"""Solvers for the positive semi-definite systems of score matching."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_JITTER = 1e-13
+_TOLERANCE = 1e-8
+_MAX_ITERATIONS = 1000
+
+
+def stable_cholesky(matrix: Tensor) -> Tensor:
+    """Factor `matrix` with the least jitter that overcomes rounding."""
+    diagonal = matrix.diagonal().clone()
+    for power in range(7):
+        matrix.diagonal().add_(diagonal.mean() * _JITTER * 100**power)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        matrix.diagonal().copy_(diagonal)
+        if not failed:
+            return factor
+    raise ValueError("The fit overflowed; use whiten=True, or a bandwidth that suits the points.")
+
+
+def solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Solve directly. Refinement undoes the jitter, except where `matrix` is singular."""
+    factor, solution = stable_cholesky(matrix), torch.zeros_like(vector)
+    for _ in range(3):
+        solution += _substitute(factor, vector - matrix @ solution)
+    return solution
+
+
+def solve_path(matrix: Tensor, penalty: Tensor, ridges: Tensor, vectors: Tensor) -> Tensor:
+    """Solve `(matrix + ridge * penalty) x = vector` for each ridge: `[R, M]`, NaN on failure."""
+    systems = torch.addcmul(matrix, ridges[:, None, None], penalty)
+    diagonal = systems.diagonal(dim1=1, dim2=2)
+    diagonal += 10 * _JITTER * diagonal.mean(1, keepdim=True)
+    factors, failed = torch.linalg.cholesky_ex(systems)
+    solutions = _substitute(factors, vectors.expand(len(ridges), -1))
+    return torch.where(failed[:, None] == 0, solutions, math.nan)
+
+
+def _substitute(factor: Tensor, vector: Tensor) -> Tensor:
+    # Unlike cholesky_solve, this does not copy the factor.
+    half = torch.linalg.solve_triangular(factor, vector[..., None], upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
+
+
+def conjugate_gradient(
+    multiply: Callable[[Tensor], Tensor],
+    vector: Tensor,
+    ridge: float,
+    columns: Tensor,
+    index: Tensor,
+) -> Tensor:
+    """Solve `(A + ridge * I) x = vector`, where `multiply(x) = A @ x`.
+
+    `columns = A[:, index]` give a low-rank approximation of A, which is the preconditioner.
+    """
+    root = torch.linalg.solve_triangular(stable_cholesky(columns[index]), columns.T, upper=False)
+    basis, singular, _ = torch.linalg.svd(root.T, full_matrices=False)
+    spectrum = singular.square() + ridge + _JITTER * singular[0] ** 2
+    shrink = spectrum[-1] / spectrum - 1
+
+    solution, residual = torch.zeros_like(vector), vector.clone()
+    direction, previous = torch.zeros_like(vector), vector.new_ones(())
+    for _ in range(_MAX_ITERATIONS):
+        if residual.norm() <= _TOLERANCE * vector.norm():
+            return solution
+        guess = residual + basis @ (shrink * (residual @ basis))
+        current = residual @ guess
+        direction = guess + current / previous * direction
+        image = multiply(direction) + ridge * direction
+        length = current / (direction @ image)
+        solution += length * direction
+        residual -= length * image
+        previous = current
+    warnings.warn(
+        f"Conjugate gradients stopped at a relative residual of "
+        f"{residual.norm() / vector.norm():.1e}; raise the ridge, or use solver='cholesky'.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return solution
