@@ -1,0 +1,101 @@
+"""Warm-up of the kernels that follow the target's gradient."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._adapt.base import Adapter, Phase
+from torchmc._adapt.metric import Metric
+from torchmc._adapt.scale import AcceptanceControl
+from torchmc._adapt.stragglers import regroup
+from torchmc._state import PRIOR_GRAD, Evaluate, Info, State, take
+
+# Fractions of warm-up: the last window of the metric, and the start of the final averages.
+_LAST_WINDOW = (0.45, 0.8)
+AVERAGE_FROM = 0.86
+_PATIENCE = 20
+
+
+class GradientAdapter(Adapter):
+    """Tunes a kernel's `step_size` and `factor`, pooling all chains.
+
+    The factor is refitted on windows that grow by a third each time. The last fifth of warm-up
+    tunes the step size alone.
+
+    Args:
+        target_accept: The acceptance rate to aim for; None keeps the step size.
+        learn_factor: Whether to tune the factor.
+    """
+
+    count: int
+    window: int
+    settled: bool
+    log_steps: list[float]
+    stay: Tensor
+
+    def __init__(self, *, target_accept: float | None, learn_factor: bool) -> None:
+        super().__init__()
+        self.control = None if target_accept is None else AcceptanceControl(target_accept)
+        self.learn_factor = learn_factor
+        self._keep(count=0, window=0, settled=not learn_factor, log_steps=[])
+
+    def setup(self, kernel: Any, state: State) -> None:
+        self.metric = Metric(kernel.factor)
+        self._keep(stay=torch.zeros_like(state.beta, dtype=torch.long))
+
+    def step(
+        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
+        new, info = super().step(kernel, state, evaluate, phase)
+        self.stay = torch.where(info.accepted, 0, self.stay + 1)
+        if phase.progress >= AVERAGE_FROM:
+            self.log_steps.append(math.log(kernel.step_size))
+        if phase.progress < _LAST_WINDOW[0] and self.count % 5 == 0:
+            new = self._rescue(new)
+        if not self.settled:
+            self.metric.add(new.position, new.grad)
+            self.window += 1
+            self.settled = phase.progress >= _LAST_WINDOW[1]
+            full = self.window >= max(2, self.count // 4) and self.metric.count >= 8
+            if self.settled or (full and phase.progress < _LAST_WINDOW[0]):
+                self._set_factor(kernel)
+        return new, info
+
+    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
+        self.count += 1
+        if self.control is not None:
+            kernel.step_size.mul_(self.control.factor(info.accept_prob)).clamp_(1e-30, 1e30)
+
+    def refit(self, kernel: Any, population: State) -> None:
+        if self.learn_factor:
+            grad = population.grad if PRIOR_GRAD in population.extras else None
+            self.metric.add(population.position, grad)
+            self._set_factor(kernel)
+
+    def finish(self, kernel: Any, state: State) -> None:
+        if self.control is not None and self.log_steps:
+            kernel.step_size.fill_(math.exp(sum(self.log_steps) / len(self.log_steps)))
+
+    def _set_factor(self, kernel: Any) -> None:
+        stretch = self.metric.refit()
+        kernel.factor.copy_(self.metric.factor)
+        self.window = 0
+        if self.control is None:
+            return
+        # The narrowest axes held the step back. Once they are rescaled it can grow to match.
+        relief = stretch.pow(-4).mean().pow(0.25).item()
+        step_size = kernel.step_size.item()
+        kernel.step_size.fill_(min(step_size * relief, max(step_size, 1.0)))
+        if abs(math.log(relief)) > 0.2:
+            self.control.count = 0
+
+    def _rescue(self, state: State) -> State:
+        """Move chains that the shared step size has stranded onto copies of the others."""
+        stuck = self.stay >= _PATIENCE
+        if stuck.any() and not stuck.all():
+            donors = torch.multinomial((~stuck).double(), len(stuck), replacement=True)
+            own = torch.arange(len(stuck), device=stuck.device)
+            state = take(state, torch.where(stuck, donors, own))
+        return regroup(state)

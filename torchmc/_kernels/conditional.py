@@ -1,0 +1,50 @@
+"""A user's full conditional, as the kernel of a Gibbs block."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.distributions import Distribution
+
+from torchmc._distributions import cast_distribution
+from torchmc._kernels.block import Block
+from torchmc._kernels.constrained import Unconstrained, conform
+from torchmc._kernels.metropolis import MetropolisHastings, Move
+from torchmc._state import CONTEXT, Evaluate, State, select
+from torchmc._targets.density import Traits
+
+
+class Conditional(MetropolisHastings):
+    """Proposes from `fn(values)`, and corrects by the accept rule.
+
+    The other blocks need the joint density at the new point anyway. An exact conditional is always
+    accepted, and an inexact one, as under noise or tempering, still gives the right target.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], block: Block) -> None:
+        super().__init__()
+        self.fn, self.block = fn, block
+
+    def _bind(self, traits: Traits) -> None:
+        """Any parameter can have a conditional, discrete ones too."""
+
+    def proposal(self, state: State) -> Distribution:
+        block, space, count = self.block, self.block.space, len(state.position)
+        given = self.fn(block.whole.constrain(block.join(state.position, state.extras[CONTEXT])))
+        if not isinstance(given, Mapping) and len(space.sites) == 1:
+            given = dict.fromkeys(space.sites, given)
+        if not isinstance(given, Mapping) or set(given) != set(space.sites):
+            raise ValueError(
+                f"The conditional of the block {block.key!r} must return a dict with one "
+                f"Distribution for each of {list(space.sites)}."
+            )
+        given = cast_distribution(dict(given), space.dtype, space.device)
+        parts = {k: conform(given[k], k, s, (count, *s.shape)) for k, s in space.sites.items()}
+        return Unconstrained(parts, space, count, batched=True)
+
+    def _move(self, state: State, evaluate: Evaluate) -> Move:
+        forth = self.proposal(state)
+        proposed = evaluate(forth.sample(), state.beta)
+        # The user's function may rely on the support, so it never sees a point of zero density.
+        back = self.proposal(select(proposed.log_prob > -math.inf, proposed, state))
+        return Move(proposed, back.log_prob(state.position) - forth.log_prob(proposed.position))

@@ -1,0 +1,95 @@
+"""Proposals that users state over constrained values, seen from unconstrained space."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from torchmc._space import Site, Space, strictly_inside
+
+
+def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Map `value` `[C, ...]` to this site's columns; rows outside its support become NaN.
+
+    A NaN position has zero density. Some inverse transforms would clamp such a value instead.
+    """
+    value = value.to(dtype)
+    free = site.transform.inv(value).reshape(len(value), -1)
+    if site.prior is None:
+        return free
+    return torch.where(strictly_inside(site.prior.support, value)[:, None], free, math.nan)
+
+
+def support_of(distribution: Distribution) -> constraints.Constraint:
+    """The support of `distribution`; all real numbers if it declares none."""
+    with suppress(NotImplementedError):
+        if (support := distribution.support) is not None and not constraints.is_dependent(support):
+            return support
+    return constraints.independent(constraints.real, len(distribution.event_shape))
+
+
+def conform(distribution: Any, name: str, site: Site, shape: tuple[int, ...]) -> Distribution:
+    """Check a proposal for `site`, and broadcast it so that its draws have `shape`."""
+    if not isinstance(distribution, Distribution):
+        raise TypeError(
+            f"The proposal for {name!r} is a {type(distribution).__name__}; it must be a "
+            "torch.distributions.Distribution, not a draw from one."
+        )
+    if support_of(distribution).is_discrete != site.discrete:
+        kind = "discrete" if site.discrete else "continuous"
+        raise ValueError(
+            f"{name!r} is {kind}, and its proposal, a {type(distribution).__name__}, is not. "
+            "A parameter is discrete if its prior is."
+        )
+    batch, event = distribution.batch_shape, distribution.event_shape
+    if batch + event == shape:
+        return distribution
+    wanted = shape[: len(shape) - len(event)]
+    fits = all(size in (1, goal) for size, goal in zip(batch[::-1], wanted[::-1], strict=False))
+    if wanted + tuple(event) != shape or len(batch) > len(wanted) or not fits:
+        raise ValueError(
+            f"The proposal for {name!r} draws shape {list(batch + event)}; expected {list(shape)}."
+        )
+    return distribution.expand(torch.Size(wanted))
+
+
+class Unconstrained(Distribution):
+    """Independent distributions over the sites of `space`, as one over positions `[C, D]`.
+
+    Args:
+        batched: Whether each part has a leading chain axis, or is shared by all chains.
+    """
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+
+    def __init__(
+        self, parts: Mapping[str, Distribution], space: Space, num_chains: int, *, batched: bool
+    ) -> None:
+        self.parts, self.space, self.batched = parts, space, batched
+        super().__init__(torch.Size([num_chains]), torch.Size([space.dim]), validate_args=False)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        columns = []
+        for name, site in self.space.sites.items():
+            value = self.parts[name].sample(shape[: -2 if self.batched else -1])
+            columns.append(to_free(site, value.reshape(-1, *site.shape), self.space.dtype))
+        return torch.cat(columns, 1).view(shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        lead, finite = value.shape[:-1], value.isfinite().all(-1)
+        position = torch.where(finite[..., None], value, 0.0)
+        total = torch.zeros_like(position[..., 0])
+        for name, site in self.space.sites.items():
+            part, free = self.parts[name], site.free(position)
+            point = site.transform(free)
+            # Without validation, `log_prob` is often finite outside the support.
+            log_prob = torch.where(support_of(part).check(point), part.log_prob(point), -math.inf)
+            for term in log_prob, site.transform.log_abs_det_jacobian(free, point):
+                total = total + term.reshape(*lead, -1).sum(-1)
+        return torch.where(finite, total, -math.inf)

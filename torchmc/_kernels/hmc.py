@@ -1,0 +1,126 @@
+"""Hamiltonian Monte Carlo with the target's own gradient."""
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+
+from torchmc._adapt.base import Adapter
+from torchmc._adapt.gradient import GradientAdapter
+from torchmc._adapt.metric import apply, apply_transposed
+from torchmc._adapt.trajectory import TrajectoryAdapter, TrajectoryInfo
+from torchmc._checks import check_int
+from torchmc._kernels.gradient import GradientKernel
+from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._state import Evaluate, Info, State
+from torchmc._targets.density import gradient_of
+
+# An error in the energy beyond this marks a trajectory as divergent.
+_DIVERGENCE = 1000.0
+
+
+class HMC(GradientKernel):
+    """Hamiltonian Monte Carlo, tuned across chains.
+
+    A step draws a momentum `p ~ N(0, I)`, takes `num_steps` leapfrog steps and accepts the end
+    point with probability `min(1, exp(-change in energy))`. Every chain takes the same number of
+    steps, so all advance in one tensor; each draws its own step size, from 0.5 to 1.5 times
+    `step_size`, so that no trajectory keeps returning to its start. A trajectory whose energy
+    rises by more than 1,000 is reported as divergent.
+
+    Args:
+        step_size: The mean leapfrog step. By default warm-up tunes it.
+        num_steps: Leapfrog steps, and so evaluations, per draw. By default warm-up tunes it.
+        mass: "diagonal" or "dense", both learned in warm-up, or "identity". "auto" is dense up to
+            100 dimensions and diagonal beyond, or the identity if `step_size` is given.
+        target_accept: The acceptance rate to which the step size is tuned. Raise it to be rid of
+            divergences.
+        max_steps: The limit on a tuned `num_steps`.
+
+    Example:
+        >>> chains = sample(lambda x: -x.square().sum(1), HMC(), init=[0.0, 0.0])
+    """
+
+    _pieces = ("_launch", "_leapfrog", "_land")
+    num_steps: int
+
+    def __init__(
+        self,
+        *,
+        step_size: float | None = None,
+        num_steps: int | None = None,
+        mass: str = "auto",
+        target_accept: float = 0.8,
+        max_steps: int = 256,
+    ) -> None:
+        super().__init__(step_size, mass, target_accept)
+        self._num_steps = None if num_steps is None else check_int("num_steps", num_steps)
+        self.max_steps = check_int("max_steps", max_steps)
+        self._keep(num_steps=self._num_steps or 1)
+
+    def proposal(self, state: State) -> dist.Distribution:
+        """The distribution of the whitened momentum; an end point has no density of its own."""
+        zeros = torch.zeros_like(state.position)
+        momentum = dist.Normal(zeros, torch.ones_like(zeros), validate_args=False)
+        return dist.Independent(momentum, 1, validate_args=False)
+
+    def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
+        position, momentum, step, kinetic = self._launch(state)
+        for _ in range(self.num_steps - 1):
+            position, momentum = self._leapfrog(position, momentum, step, state.beta, evaluate)
+        new, info, heading = self._land(state, position, momentum, step, kinetic, evaluate)
+        return new, TrajectoryInfo(**vars(info), heading=heading)
+
+    def _launch(self, state: State) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Draw momenta and step sizes, kick by half a step and drift by a whole one."""
+        momentum = torch.randn_like(state.position)
+        step = self.step_size * (0.5 + torch.rand_like(state.beta))[:, None]
+        kinetic = 0.5 * momentum.square().sum(1)
+        momentum = self._kick(momentum, 0.5 * step, state.grad)
+        return self._drift(state.position, step, momentum), momentum, step, kinetic
+
+    def _leapfrog(
+        self, position: Tensor, momentum: Tensor, step: Tensor, beta: Tensor, evaluate: Evaluate
+    ) -> tuple[Tensor, Tensor]:
+        momentum = self._kick(momentum, step, gradient_of(evaluate, position, beta))
+        return self._drift(position, step, momentum), momentum
+
+    def _land(
+        self,
+        state: State,
+        position: Tensor,
+        momentum: Tensor,
+        step: Tensor,
+        kinetic: Tensor,
+        evaluate: Evaluate,
+    ) -> tuple[State, Info, Tensor]:
+        """Kick by the last half step, and accept or reject."""
+        proposed = evaluate(position, state.beta, grad=True)
+        momentum = self._kick(momentum, 0.5 * step, proposed.grad)
+        correction = kinetic - 0.5 * momentum.square().sum(1)
+        diverged = ~(proposed.log_prob - state.log_prob + correction > -_DIVERGENCE)
+        return *metropolis(state, Move(proposed, correction, diverged)), step * momentum
+
+    def _kick(self, momentum: Tensor, step: Tensor, grad: Tensor) -> Tensor:
+        return momentum.addcmul(step, apply_transposed(self.factor, grad))
+
+    def _drift(self, position: Tensor, step: Tensor, momentum: Tensor) -> Tensor:
+        return position.addcmul(step, apply(self.factor, momentum))
+
+    def _adapter(self) -> Adapter | None:
+        tuning = self._tuning()
+        if self._num_steps is None:
+            return TrajectoryAdapter(**tuning)
+        return GradientAdapter(**tuning) if any(tuning.values()) else None
+
+    def _cost(self) -> int:
+        return self.num_steps
+
+    def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
+        # Autograd's overhead is paid per batch, so on a small model more chains are nearly free.
+        return 32 if max_evaluations is None and dim <= 100 else 4
+
+    def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
+        steps = max(200, min(1000, 8000 // num_chains))
+        if max_evaluations is None:
+            return steps
+        return min(steps, max_evaluations // (16 * num_chains))
