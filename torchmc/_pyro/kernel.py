@@ -1,0 +1,215 @@
+"""The library's kernels under Pyro's own MCMC drivers."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import cloudpickle
+import pyro
+from pyro import poutine
+from pyro.distributions import ImproperUniform
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+from torch import Tensor
+from torch.distributions import Transform, constraints
+from torch.distributions.transforms import identity_transform
+
+from torchmc._kernels.base import Kernel
+from torchmc._mcmc.sampler import bind_kernel
+from torchmc._pyro.chain import Chain, Draws
+from torchmc._pyro.sites import same_support
+from torchmc._pyro.space import ModelSpace
+from torchmc._pyro.survey import Start
+from torchmc._pyro.target import PyroTarget
+from torchmc._pyro.workers import GivenStarts, Params, chain_index, separate_stream
+from torchmc._targets.density import Density
+
+
+class PyroKernel(MCMCKernel):
+    """Stands where `NUTS(model)` stood in Pyro's `MCMC` and `StreamingMCMC`.
+
+    The model may call NumPy or SciPy, since the default kernel takes no gradient. Pyro's driver
+    runs each chain on its own; `sample(PyroTarget(model))` shares the work and the warm-up between
+    chains, and can save checkpoints.
+
+    Args:
+        model: A function or module with Pyro statements.
+        kernel: Any of the library's kernels; by default `KernelHMC()`. Each chain tunes a copy.
+        potential_fn: Instead of a model, the negative log density of a dict of unconstrained
+            tensors. It needs `initial_params`.
+        noisy: Whether the likelihood is a random, unbiased estimate.
+        init_strategy: One of Pyro's, such as `init_to_value`, for the sites that `initial_params`
+            leaves out.
+        keep_draws: Whether to keep a copy of the draws for `rescue`. Turn it off to let
+            `StreamingMCMC` run in constant memory.
+
+    Attributes:
+        transforms: For each site, the map from its values to those that hooks see.
+
+    Example:
+        >>> mcmc = pyro.infer.MCMC(PyroKernel(model), num_samples=1000)
+        >>> mcmc.run(data)
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | None = None,
+        kernel: Kernel | None = None,
+        *,
+        potential_fn: Callable[[dict[str, Tensor]], Tensor] | None = None,
+        noisy: bool = False,
+        init_strategy: Callable[..., Any] | None = None,
+        keep_draws: bool = True,
+    ) -> None:
+        if (model is None) == (potential_fn is None):
+            raise ValueError("Pass either a model or a potential_fn.")
+        if not callable(given := potential_fn if model is None else model):
+            raise TypeError(f"{given!r} is not callable; pass a Pyro model or a potential_fn.")
+        if isinstance(model, PyroTarget | Kernel):
+            raise TypeError(f"model is a {type(model).__name__}; pass the Pyro model itself first.")
+        if kernel is not None and not isinstance(kernel, Kernel):
+            raise TypeError(f"kernel={kernel!r} is not a kernel; pass one such as KernelHMC().")
+        self.model, self.kernel, self.potential_fn = model, kernel, potential_fn
+        self.noisy, self.init_strategy, self.keep_draws = noisy, init_strategy, keep_draws
+        self.transforms: dict[str, Transform] | None = None
+        self._home = os.getpid()
+        self._given = GivenStarts()
+        self._supports: dict[str, constraints.Constraint] = {}
+        self._begin: Callable[[], Chain] | None = None
+        self._chain: Chain | None = None
+        self._draws: list[Draws] = []
+
+    def __getstate__(self) -> bytes:
+        # A spawned worker can then be given a closure, and shares no tensor with its siblings.
+        return cloudpickle.dumps(vars(self) | {"_begin": None, "_chain": None, "_draws": []})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+    @property
+    def save_params(self) -> list[str]:
+        """The sites to record. Sorted, because the driver unpacks them in that order."""
+        return self._save_params  # unset, this raises the AttributeError that the driver expects
+
+    @save_params.setter
+    def save_params(self, names: Iterable[str]) -> None:
+        self._save_params = sorted({names} if isinstance(names, str) else set(names))
+
+    @property
+    def initial_params(self) -> Params | None:
+        """The unconstrained start of the current chain."""
+        if self._begin is None and self._chain is None:
+            return self._given.get() or None
+        return dict(self._current().initial_params)
+
+    @initial_params.setter
+    def initial_params(self, params: Params | None) -> None:
+        self._given.add(params)
+
+    def setup(self, warmup_steps: int, /, *args: Any, **kwargs: Any) -> None:
+        """Look at the model, and make ready a new chain with fresh tuning."""
+        worker = chain_index(self._home)
+        if worker is not None:
+            separate_stream(worker)
+        given = self._given.get(worker)
+        if self.potential_fn is not None and not given:
+            raise ValueError("A potential_fn does not name its parameters; pass initial_params.")
+        if self.potential_fn is not None:
+            target = PyroTarget(_as_model, self.potential_fn, given, noisy=self.noisy)
+        else:
+            assert self.model is not None
+            target = PyroTarget(functools.partial(self.model, *args, **kwargs), noisy=self.noisy)
+        start = Start(given, "initial_params", free=True, strategy=self.init_strategy)
+        space = target._space_from(start)
+        unknown = sorted(set(getattr(self, "save_params", ())) - set(space.sites))
+        if unknown:
+            raise ValueError(
+                f"save_params names {unknown}, but the model's continuous latent sites are "
+                f"{list(space.sites)}. Use Predictive for deterministic sites."
+            )
+        self._publish_transforms(space, in_worker=worker is not None)
+        density = Density(target, space)
+        kernel = bind_kernel(self.kernel, density.traits)
+        # The driver also calls this just for the transforms, so the chain begins only when asked.
+        self._begin = functools.partial(Chain, density, kernel, start, warmup_steps)
+
+    def _publish_transforms(self, space: ModelSpace, *, in_worker: bool) -> None:
+        latents = space.layout.latents
+        supports = {k: constraints.real if s.moving else s.support for k, s in latents.items()}
+        if in_worker and self.transforms is not None:
+            for name, support in supports.items():
+                if not same_support(support, self._supports.get(name, constraints.real)):
+                    raise ValueError(
+                        f"The support of {name!r} has changed since the last run, and Pyro would "
+                        "map the workers' draws by the old one. Make a new PyroKernel and MCMC."
+                    )
+        self._supports = supports
+        # The driver holds on to this dict from its first run, so it is changed in place.
+        self.transforms = {} if self.transforms is None else self.transforms
+        self.transforms.clear()
+        for name, latent in latents.items():
+            self.transforms[name] = identity_transform if latent.moving else latent.transform.inv
+
+    def _current(self) -> Chain:
+        if self._begin is not None:
+            self._chain, self._begin = self._begin(), None
+            if self.keep_draws:
+                params = self._chain.params
+                saved = {name: params[name] for name in getattr(self, "save_params", params)}
+                self._draws.append(Draws(saved, self.transforms or {}))
+        if self._chain is None:
+            raise RuntimeError("Call setup(warmup_steps, *args) first, as MCMC.run does.")
+        return self._chain
+
+    def sample(self, params: Mapping[str, Tensor]) -> Params:
+        """Make one step from `params`; the first `warmup_steps` of them tune the kernel."""
+        chain = self._current()
+        recording = self.keep_draws and not chain.sampler.warming_up
+        try:
+            chain.move_to(params)
+            chain.step()
+        except BaseException as error:
+            if self.keep_draws and os.getpid() == self._home:
+                error.add_note("Pyro discards its draws now; PyroKernel.rescue() still has them.")
+            raise
+        if recording:
+            self._draws[-1].append(chain.params)
+        return dict(chain.params)
+
+    def rescue(self) -> list[dict[str, Tensor]]:
+        """Return the draws that Pyro's driver discards after an exception or Ctrl-C.
+
+        Returns:
+            For each chain that this kernel has begun in this process, oldest first, its constrained
+            draws after warm-up, `[draw, ...]` by site.
+        """
+        if not self.keep_draws:
+            raise RuntimeError("This kernel was made with keep_draws=False, and has kept none.")
+        return [draws.constrained() for draws in self._draws]
+
+    def logging(self) -> dict[str, str] | None:
+        """What the progress bar shows."""
+        return self._chain and {"acc. rate": f"{self._chain.acceptance_rate:.3f}"}
+
+    def diagnostics(self) -> dict[str, Any]:
+        """The last chain's acceptance rate, its divergent draws and its runs of the model."""
+        chain = self._chain
+        if chain is None:
+            return {}
+        found = {
+            "acceptance rate": chain.acceptance_rate,
+            "divergences": list(chain.divergences),
+            "model evaluations": chain.density.tally.num_evaluations,
+        }
+        # The driver files these beside the sites' statistics, and would overwrite a namesake's.
+        return {key: value for key, value in found.items() if key not in chain.params}
+
+
+def _as_model(potential_fn: Callable[[Params], Tensor], like: Params) -> None:
+    params = {
+        name: pyro.sample(name, ImproperUniform(constraints.real, (), value.shape))
+        for name, value in like.items()
+    }
+    with poutine.block():
+        energy = potential_fn(params)
+    pyro.factor("<potential>", -energy)

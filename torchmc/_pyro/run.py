@@ -1,0 +1,239 @@
+"""One run of a Pyro model at given values, with its log density."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+from pyro.distributions import Delta
+from pyro.distributions.util import is_identically_one, scale_and_mask
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import _Subsample
+from torch import Tensor
+from torch.distributions import Transform
+from torch.distributions.transforms import identity_transform
+
+from torchmc._pyro.enumeration import Enumerate, sum_out
+from torchmc._pyro.sites import (
+    Latent,
+    Message,
+    bijection,
+    bounded_log_prob,
+    is_plain_transformed,
+    off_the_bounds,
+    same_support,
+    support_of,
+    unwrap,
+)
+
+# Gives the unconstrained value of a latent site, from the site and its map to the support.
+Choose = Callable[[Message, Transform], Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a first look at a model has shown.
+
+    Attributes:
+        latents: The continuous latent sites, in the order in which the model reaches them.
+        discrete: The names of the sites that are summed out.
+        plate_depth: How many axes the plates take.
+        reads: Whether latent values reach Python or NumPy.
+        cuts: Whether latent values leave autograd's sight.
+        improper: The sites from whose prior one cannot draw.
+    """
+
+    latents: dict[str, Latent] = field(default_factory=dict)
+    discrete: list[str] = field(default_factory=list)
+    plate_depth: int = 0
+    reads: bool = False
+    cuts: bool = False
+    improper: list[str] = field(default_factory=list)
+
+
+class _Stop(BaseException):
+    """Leaves the model early, past any `except Exception` in it."""
+
+
+class Run(Messenger):
+    """Supplies a model's latent values and scores its sites, hiding them from outer handlers.
+
+    Args:
+        batched: Whether this runs under vmap. If so it cannot stop at a value that has rounded out
+            of its support, and gives the rest of the model a harmless one instead.
+        scored: Whether the densities are wanted. If not, discrete sites are drawn from the prior.
+        last: The site after which to leave the model.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        choose: Choose,
+        *,
+        batched: bool = False,
+        scored: bool = True,
+        last: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.layout, self.choose = layout, choose
+        self.batched, self.scored, self.last = batched, scored, last
+        self.free: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}
+        self.stopped = False
+        self._sites: dict[str, Message] = {}
+        self._priors: list[tuple[Message, Tensor]] = []
+        self._likelihoods: list[tuple[Message, Tensor]] = []
+        self._maps: list[tuple[Transform, Tensor, Tensor]] = []
+        self._inside: list[Tensor] = []
+
+    def execute(self, model: Callable[[], object]) -> "Run":
+        """Run `model`, which has its arguments bound."""
+        with suppress(_Stop), self:
+            if self.scored and self.layout.discrete:
+                self._enumerated(model)
+            else:
+                model()
+        if not self.stopped and len(self.free) != len(self.layout.latents):
+            raise _changed(next(name for name in self.layout.latents if name not in self.free))
+        return self
+
+    def _enumerated(self, model: Callable[[], object]) -> None:
+        try:
+            with Enumerate(-1 - self.layout.plate_depth):
+                model()
+        except Exception as error:
+            error.add_note(
+                f"The discrete sites {self.layout.discrete} are summed out, so the model sees all "
+                "their values at once. It must broadcast over them, without .item() or `if`."
+            )
+            raise
+
+    def _process_message(self, msg: Message) -> None:
+        msg["stop"] = True
+        fn, name = msg["fn"], msg["name"]
+        if msg["type"] != "sample" or msg["infer"].get("_deterministic"):
+            return
+        if isinstance(fn, _Subsample):
+            if fn.subsample_size is not None and fn.subsample_size < fn.size:
+                raise ValueError(
+                    f"The plate {name!r} is subsampled, which biases the likelihood. Remove its "
+                    "subsample_size."
+                )
+            return
+        if name in self._sites:
+            raise ValueError(f"The model has two sites named {name!r}; give each its own name.")
+        self._sites[name] = msg
+        if msg["value"] is None:
+            self._supply(msg)
+        elif "_enumerate_dim" in msg["infer"]:
+            self._add_prior(msg, fn.log_prob(msg["value"]))
+        elif self.scored:
+            self._observe(msg)
+
+    def _supply(self, site: Message) -> None:
+        name, fn = site["name"], site["fn"]
+        latent = self.layout.latents.get(name)
+        if latent is None:
+            if name in self.layout.discrete or isinstance(unwrap(fn), Delta):
+                return
+            raise _changed(name)
+        support, transform = latent.support, latent.transform
+        if latent.moving:
+            support = support_of(fn)
+            transform = bijection(name, support)
+        elif self.layout.reads and not same_support(support, support_of(fn)):
+            raise ValueError(
+                f"The support of the site {name!r} has changed from {support} to {fn.support}, "
+                "by way of Python numbers. Compute its bounds from other sites with torch alone."
+            )
+        free = self.free[name] = self.choose(site, transform)
+        value = free
+        if transform is not identity_transform:
+            value = transform(free)
+            self._maps.append((transform, free, value))
+        if latent.moving and value.shape != latent.shape:
+            raise ValueError(
+                f"The support of the site {name!r} depends on a discrete site that is summed out. "
+                "Draw it on a fixed support, and rescale it in the model."
+            )
+        value = self.values[name] = value.to(latent.dtype)
+        if name == self.last:
+            self._stop()
+        if transform is not identity_transform:
+            inside = off_the_bounds(support, value)
+            if self.batched:
+                self._inside.append(inside)
+                value = torch.where(inside, value, transform(torch.zeros_like(free)).to(value))
+            elif not inside:
+                self._stop()
+        # The model may change its value in place, and `free` is a view of the chain's state.
+        site["value"] = value.clone()
+        if self.scored:
+            plain = is_plain_transformed(unwrap(fn))
+            self._add_prior(site, bounded_log_prob(site) if plain else fn.log_prob(value))
+
+    def _stop(self) -> None:
+        self.stopped = True
+        raise _Stop
+
+    def _add_prior(self, site: Message, log_prob: Tensor) -> None:
+        mask, scale = site["mask"], site["scale"]
+        prior = scale_and_mask(log_prob, mask=mask)
+        if not is_identically_one(scale):
+            # The prior stays the distribution that is drawn from, as tempering needs.
+            self._likelihoods.append((site, prior * (scale - 1)))
+        twin = self.observed_twin(site)
+        if twin is not None:
+            # Entries that `obs_mask` marks as observed are never used. Pyro leaves them with no
+            # density, to drift without limit; under their prior they stay in place.
+            prior = prior + scale_and_mask(log_prob, mask=twin["mask"])
+        self._priors.append((site, prior))
+
+    def observed_twin(self, site: Message) -> Message:
+        """The observed half of a statement with `obs_mask`, if `site` is its latent half."""
+        name = site["name"]
+        if site["mask"] is None or not name.endswith("_unobserved"):
+            return None
+        return self._sites.get(name.removesuffix("_unobserved") + "_observed")
+
+    def _observe(self, site: Message) -> None:
+        if not isinstance(site["value"], Tensor):
+            site["value"] = torch.as_tensor(site["value"])
+        log_prob = scale_and_mask(bounded_log_prob(site), site["scale"], site["mask"])
+        self._likelihoods.append((site, log_prob))
+
+    def densities(self, like: Tensor, *, jacobian: bool) -> tuple[Tensor, Tensor]:
+        """Return the log prior and the log likelihood, as scalars."""
+        if self.stopped:
+            return like.new_full((), -math.inf), like.new_full((), -math.inf)
+        if self.layout.discrete:
+            log_prior = sum_out(self._priors)
+            log_likelihood = sum_out(self._priors + self._likelihoods) - log_prior
+        else:
+            log_prior = _total([term for _, term in self._priors], like)
+            log_likelihood = _total([term for _, term in self._likelihoods], like)
+        if jacobian and self._maps:
+            terms = [t.log_abs_det_jacobian(free, value) for t, free, value in self._maps]
+            log_prior = _total([log_prior, *terms], like)
+        for inside in self._inside:
+            log_prior = torch.where(inside, log_prior, -math.inf)
+        return log_prior, log_likelihood
+
+
+def replay(free: Mapping[str, Tensor]) -> Choose:
+    """Give each site its entry of `free`."""
+    return lambda site, _: free[site["name"]]
+
+
+def _total(terms: list[Tensor], like: Tensor) -> Tensor:
+    sums = [term.sum() if term.ndim else term for term in terms]
+    return functools.reduce(torch.add, sums) if sums else like.new_zeros(())
+
+
+def _changed(name: str) -> ValueError:
+    return ValueError(
+        f"The site {name!r} is sampled in some runs of the model and not in others. Sample it on "
+        "every branch; or, if it is an estimator's noise, draw it inside poutine.block()."
+    )

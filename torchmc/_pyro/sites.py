@@ -1,0 +1,166 @@
+"""What one sample statement contributes: its support, its map to real space and its density."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro.distributions import MaskedDistribution
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions import Transform, biject_to, constraints
+from torch.distributions.constraints import Constraint
+from torch.distributions.transforms import identity_transform
+
+from torchmc._space import base_constraint
+
+# Pyro's messages are typed as dicts whose every entry is optional.
+Message = Any
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A continuous latent site.
+
+    Attributes:
+        transform: From unconstrained to constrained.
+        moving: Whether the support depends on other sites. If so, `support` and `transform` are
+            only those of the first run.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    support: Constraint
+    transform: Transform
+    moving: bool = False
+
+    @property
+    def free_shape(self) -> torch.Size:
+        return torch.Size(self.transform.inverse_shape(self.shape))
+
+
+def support_of(fn: Any) -> Constraint:
+    """The support of a distribution; for a mixture, the union of its components' supports."""
+    support = fn.support
+    core = unwrap(fn)
+    if isinstance(core, dist.MixtureSameFamily):
+        support = support_of(core.component_distribution)
+        if any(isinstance(bound, Tensor) for bound in parameters_of(support)):
+            return constraints.real
+    return support
+
+
+def bijection(name: str, support: Constraint) -> Transform:
+    """The map from real space onto `support`, which is the one that Pyro's own kernels use."""
+    if base_constraint(support) is constraints.real:
+        return identity_transform
+    try:
+        transform = biject_to(base_constraint(support))
+    except NotImplementedError as error:
+        raise ValueError(
+            f"torch has no map from real vectors onto {support}, the support of the site "
+            f"{name!r}. Reparameterise the site."
+        ) from error
+    parts = getattr(transform, "parts", ())
+    # torch follows `exp` by `0 + 1 * x` for positive values, which triples the cost.
+    if len(parts) == 2 and all(type(p) is float for p in parameters_of(support)):
+        head, tail = parts
+        if isinstance(tail, dist.AffineTransform) and (tail.loc, tail.scale) == (0, 1):
+            return head
+    return transform
+
+
+def parameters_of(support: Any) -> list[Any]:
+    """The bounds that define a support, at any depth."""
+    if isinstance(support, Constraint):
+        support = [
+            v for k, v in vars(support).items() if k.endswith(("bound", "constraint", "seq"))
+        ]
+    if isinstance(support, list | tuple):
+        return [leaf for part in support for leaf in parameters_of(part)]
+    return [support]
+
+
+def same_support(first: Constraint, second: Constraint) -> bool:
+    """Whether two supports are the same set. This reads from the device."""
+    if first is second:
+        return True
+    ours, theirs = parameters_of(first), parameters_of(second)
+    return (
+        type(base_constraint(first)) is type(base_constraint(second))
+        and len(ours) == len(theirs)
+        and all(bool(torch.as_tensor(a == b).all()) for a, b in zip(ours, theirs, strict=True))
+    )
+
+
+def off_the_bounds(support: Constraint, value: Tensor) -> Tensor:
+    """Whether a transformed value is inside its support, and has not rounded onto its edge."""
+    base = base_constraint(support)
+    lower, upper = getattr(base, "lower_bound", -math.inf), getattr(base, "upper_bound", math.inf)
+    if base is constraints.simplex:
+        lower = 0.0
+    return ((value > lower) & (value < upper)).all()
+
+
+def unwrap(fn: Any) -> Any:
+    """Strip the wrappers that only reshape or mask a distribution."""
+    while isinstance(fn, dist.Independent | MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def is_masked(site: Message) -> bool:
+    """Whether a mask may remove part of the site's density."""
+    fn, core = site["fn"], unwrap(site["fn"])
+    while fn is not core:
+        if isinstance(fn, MaskedDistribution) and fn._mask is not True:
+            return True
+        fn = fn.base_dist
+    return site["mask"] is not None and site["mask"] is not True
+
+
+def beyond_bounds(fn: Any, value: Tensor) -> Tensor | None:
+    """Where `value` lies beyond the bounds of `fn`, by batch entry; None if there are no bounds.
+
+    Without validation, torch scores such values by a formula that does not hold there. Only bounds
+    are checked: fractional counts and soft labels are in common use, and score sensibly.
+    """
+    if isinstance(fn, dist.Independent | MaskedDistribution | ExpandedDistribution):
+        beyond = beyond_bounds(fn.base_dist, value)
+        if beyond is not None and isinstance(fn, MaskedDistribution):
+            return beyond & fn._mask
+        return _any_last(beyond, fn.event_dim - fn.base_dist.event_dim)
+    if is_plain_transformed(fn):
+        for transform in reversed(fn.transforms):
+            value = transform.inv(value)
+        beyond = beyond_bounds(fn.base_dist, value)
+        return _any_last(beyond, len(fn.event_shape) - len(fn.base_dist.event_shape))
+    support = getattr(fn, "support", None) if isinstance(fn, dist.Distribution) else None
+    if support is constraints.boolean:
+        return (value < 0) | (value > 1)
+    lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    if lower is None:
+        return None if upper is None else value > upper
+    return value < lower if upper is None else (value < lower) | (value > upper)
+
+
+def is_plain_transformed(fn: Any) -> bool:
+    """Whether `fn` takes its support from its last transform, and so forgets that of its base."""
+    return (
+        isinstance(fn, dist.TransformedDistribution)
+        and type(fn).support is dist.TransformedDistribution.support
+    )
+
+
+def _any_last(mask: Tensor | None, count: int) -> Tensor | None:
+    return mask if mask is None or count <= 0 else mask.flatten(-count).any(-1)
+
+
+def bounded_log_prob(site: Message) -> Tensor:
+    """The site's log density by batch entry, before masks and scales; `-inf` beyond its bounds."""
+    fn, value = site["fn"], site["value"]
+    log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
+    beyond = beyond_bounds(fn, value)
+    return log_prob if beyond is None else torch.where(beyond, -math.inf, log_prob)

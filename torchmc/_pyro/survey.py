@@ -1,0 +1,211 @@
+"""The first look at a model: its sites, and what it does with their values."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from pyro.distributions import Delta
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from torchmc._checks import as_float_tensor
+from torchmc._distributions import map_tensors, tensors_of
+from torchmc._pyro.run import Layout, Run
+from torchmc._pyro.sites import (
+    Latent,
+    Message,
+    beyond_bounds,
+    bijection,
+    is_masked,
+    is_plain_transformed,
+    off_the_bounds,
+    parameters_of,
+    same_support,
+    support_of,
+    unwrap,
+)
+from torchmc._pyro.watch import Watch
+
+
+@dataclass(frozen=True)
+class Start:
+    """Chooses where each site starts. The model is run nowhere else if the user has said where.
+
+    Attributes:
+        argument: The name under which the user gave `values`.
+        free: Whether `values` are unconstrained.
+        strategy: One of Pyro's functions from a site to its constrained value, or to None.
+    """
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    argument: str = "init"
+    free: bool = False
+    strategy: Callable[[Message], Tensor | None] | None = None
+
+    def choose(self, site: Message, latent: Latent, transform: Transform) -> Tensor:
+        """The unconstrained start of a site."""
+        name = site["name"]
+        label, value = f"{self.argument}[{name!r}]", self.values.get(name)
+        if value is None and self.strategy is not None:
+            label, value = f"The value of init_strategy for {name!r}", self.strategy(site)
+        if value is None:
+            return _moderate(site, latent, transform)
+        free = self.free and name in self.values
+        value = as_float_tensor(label, value).to(latent.device, latent.dtype)
+        shape = latent.free_shape if free else latent.shape
+        if value.shape != shape:
+            space = "in unconstrained space" if free else "for one point"
+            raise ValueError(
+                f"{label} has shape {list(value.shape)}; expected {list(shape)} {space}."
+            )
+        if free:
+            return value
+        check_inside(label, site, value)
+        return transform.inv(value)
+
+
+def check_inside(label: str, site: Message, value: Tensor) -> None:
+    """Refuse a user's constrained value unless it is strictly inside the site's support."""
+    support = support_of(site["fn"])
+    if not (off_the_bounds(support, value) and support.check(value).all()):
+        raise ValueError(
+            f"{label} is {value.tolist()}, which has zero density: it must be finite and strictly "
+            f"inside {support}."
+        )
+
+
+def _moderate(site: Message, latent: Latent, transform: Transform) -> Tensor:
+    """Draw from U(-2, 2), or from the prior if that finds the first draw implausible.
+
+    A vague prior's own draws are absurd, and U(-2, 2) is absurd under a prior such as N(1000, 1).
+    """
+    fn = site["fn"]
+    uniform = 4 * torch.rand(latent.free_shape, dtype=latent.dtype, device=latent.device) - 2
+    try:
+        drawn = transform.inv(fn.sample().to(uniform).expand(latent.shape))
+    except NotImplementedError:
+        return uniform
+
+    def score(free: Tensor) -> Tensor:
+        value = transform(free)
+        total = fn.log_prob(value).sum() + transform.log_abs_det_jacobian(free, value).sum()
+        return total.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    return uniform if score(uniform) >= score(drawn) - 2 * uniform.numel() else drawn
+
+
+class Survey(Run):
+    """A run that learns the layout as it goes.
+
+    Args:
+        dtype: The dtype of every site, if not that of its prior.
+        device: Likewise.
+    """
+
+    def __init__(
+        self, start: Start, dtype: torch.dtype | None, device: torch.device | None
+    ) -> None:
+        super().__init__(Layout(), self._choose, batched=True)
+        self.start, self.dtype, self.device = start, dtype, device
+        self.watch = Watch()
+
+    def look(self, model: Callable[[], object]) -> Layout:
+        """Run the model and describe it."""
+        with self.watch:
+            self.execute(model)
+        layout = self.layout
+        if not layout.latents:
+            raise ValueError(
+                "The model has no continuous latent site, so there is nothing to sample."
+            )
+        unknown = sorted(set(self.start.values) - set(layout.latents))
+        if unknown:
+            raise ValueError(
+                f"{self.start.argument} names {unknown}, but the model's continuous latent sites "
+                f"are {sorted(layout.latents)}."
+            )
+        frames = [frame for site in self._sites.values() for frame in site["cond_indep_stack"]]
+        depth = max((-frame.dim for frame in frames if frame.vectorized), default=0)
+        return replace(layout, plate_depth=depth, reads=self.watch.reads, cuts=self.watch.cuts)
+
+    @property
+    def density_dtypes(self) -> set[torch.dtype]:
+        """The dtypes in which the sites were scored."""
+        return {term.dtype for _, term in self._priors + self._likelihoods}
+
+    def _choose(self, site: Message, transform: Transform) -> Tensor:
+        with self.watch.paused():
+            free = self.start.choose(site, self.layout.latents[site["name"]], transform).clone()
+        self.watch.mark(free)
+        return free
+
+    def _supply(self, site: Message) -> None:
+        name, fn = site["name"], site["fn"]
+        if not isinstance(fn, Distribution):
+            raise TypeError(
+                f"The site {name!r} samples from a {type(fn).__name__}, which has no support and "
+                "density. Use a distribution; or, for noise, draw it inside poutine.block()."
+            )
+        if isinstance(unwrap(fn), Delta):
+            return
+        with self.watch.paused():
+            if fn.has_enumerate_support:
+                self.layout.discrete.append(name)
+                site["value"] = fn.sample()
+                self.watch.mark(site["value"])
+                return
+            self.layout.latents[name] = self._describe(site)
+        super()._supply(site)
+
+    def _describe(self, site: Message) -> Latent:
+        name, fn = site["name"], site["fn"]
+        support = support_of(fn)
+        if support.is_discrete:
+            raise ValueError(
+                f"The site {name!r} is discrete, and a {type(unwrap(fn)).__name__} has no finite "
+                "support to sum over. Truncate it to a Categorical, or sum it out by hand."
+            )
+        given = self.start.values.get(name)
+        try:
+            like = fn.sample()
+            if is_masked(site) and self.observed_twin(site) is None:
+                self.layout.improper.append(name)
+        except NotImplementedError:
+            like = torch.empty(0) if given is None else as_float_tensor(name, given)
+            self.layout.improper.append(name)
+        dtype, device = like.dtype, like.device
+        if self.start.free and isinstance(given, Tensor):
+            # Pyro's kernels hand the model these very tensors.
+            dtype, device = torch.promote_types(dtype, given.dtype), given.device
+        moving = self.watch.is_derived(parameters_of(support))
+        if tensors_of(support):
+            support = map_tensors(support, Tensor.detach)
+        shape = fn.batch_shape + fn.event_shape
+        transform = bijection(name, support)
+        return Latent(shape, self.dtype or dtype, self.device or device, support, transform, moving)
+
+    def _observe(self, site: Message) -> None:
+        super()._observe(site)
+        with self.watch.paused():
+            fn, value = site["fn"], site["value"]
+            beyond = beyond_bounds(fn, value)
+            if beyond is None or self.watch.reads or is_plain_transformed(unwrap(fn)):
+                return
+            # Whatever depends on the latent values may fit at another point.
+            if self.watch.is_derived([value, site["mask"], parameters_of(fn.support)]):
+                return
+            if (beyond if site["mask"] is None else beyond & site["mask"]).any():
+                raise ValueError(
+                    f"The data of the site {site['name']!r} lie outside its support, {fn.support}."
+                )
+
+
+def find_moving(first: Layout, second: Layout) -> Layout:
+    """Mark the sites whose support differs between two looks at a model."""
+    latents = dict(first.latents)
+    for name, other in second.latents.items():
+        if name in latents and not same_support(latents[name].support, other.support):
+            latents[name] = replace(latents[name], moving=True)
+    return replace(first, latents=latents)
