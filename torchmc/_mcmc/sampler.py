@@ -8,6 +8,7 @@ from torchmc._adapt.base import Phase
 from torchmc._adapt.noise import NoiseGauge
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._mcmc.compiled import Compiler
 from torchmc._state import Info, State
 from torchmc._stateful import Stateful
 from torchmc._targets.density import Density, Traits
@@ -33,6 +34,7 @@ class Sampler(Stateful):
         num_warmup: The most warm-up steps.
         flexible: Whether the adapter may end warm-up sooner.
         warmup_evaluations: If given, warm-up also ends before the count of evaluations passes it.
+        compile: True, False or "auto".
     """
 
     warming_up: bool
@@ -47,6 +49,7 @@ class Sampler(Stateful):
         num_warmup: int,
         flexible: bool = False,
         warmup_evaluations: int | None = None,
+        compile: bool | str = False,
     ) -> None:
         super().__init__()
         self.kernel, self.density, self.tally = kernel, density, density.tally
@@ -57,17 +60,20 @@ class Sampler(Stateful):
         if self.adapter is not None:
             self.adapter.setup(kernel, state)
         self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
+        self.compiler = Compiler(kernel, density, compile)
         self._keep(warming_up=True, warmup_steps=0)
         self._finish_if_due(state)
 
     @torch.no_grad()
-    def step(self, state: State) -> tuple[State, Info]:
+    def step(self, state: State, steps_left: int = 0) -> tuple[State, Info]:
+        """Move every chain once. `steps_left`, if known, tells whether compiling would pay."""
         if self.warming_up:
-            new, info = self._warmup_step(state)
+            with self.compiler.warming_up(steps_left):
+                new, info = self._warmup_step(state)
             self.warmup_steps += 1
             self._finish_if_due(new)
             return new, info
-        new, info = self.kernel.step(state, self.density)
+        new, info = self.compiler.step(state, steps_left)
         if self.kernel.adaptation == "vanishing" and self.adapter is not None:
             self.adapter.follow(self.kernel, state, new, info)
         return new, info

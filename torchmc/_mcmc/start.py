@@ -1,15 +1,29 @@
 """Where chains begin."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchmc._checks import as_float_tensor
 from torchmc._state import State, map_state, select, take
 from torchmc._targets.density import Density
 
 _PRIOR_TRIES = 50
 _JITTER = 1e-3
+
+
+def first_of(starts: Any) -> tuple[Any, int]:
+    """Return the first of a user's per-chain `starts`, and their number."""
+    if hasattr(starts, "keys") and len(starts):
+        parts = {name: first_of(starts[name]) for name in starts.keys()}  # noqa: SIM118
+        return {name: first for name, (first, _) in parts.items()}, next(iter(parts.values()))[1]
+    points = as_float_tensor("starts", starts)
+    if points.ndim == 0 or len(points) == 0:
+        raise ValueError(f"starts={starts!r} has no chain axis; pass one point per chain.")
+    # A list has no dtype of its own, and must not gain one that overrules the prior's.
+    return points[0] if hasattr(starts, "dtype") else points[0].tolist(), len(points)
 
 
 def start_at(density: Density, position: Tensor, *, grad: bool) -> State:
@@ -46,7 +60,7 @@ def start_from_prior(
     space = density.space
     tries = _PRIOR_TRIES
     if max_evaluations is not None:
-        tries = max(1, min(tries, max_evaluations // (4 * num_chains)))
+        tries = max(1, min(tries, max_evaluations // (2 * num_chains)))
     found: list[State] = []
     for _ in range(tries):
         try:

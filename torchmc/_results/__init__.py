@@ -1,3 +1,6 @@
 from torchmc._results.chains import Chains
+from torchmc._results.load import load
+from torchmc._results.summary import Summary
+from torchmc._results.warning import SamplingWarning
 
-__all__ = ["Chains"]
+__all__ = ["Chains", "SamplingWarning", "Summary", "load"]

@@ -1,18 +1,164 @@
 """The result of an MCMC run."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from torchmc._space import Values
+from torchmc import diagnostics
+from torchmc._checks import as_float_tensor
+from torchmc._results.arviz import to_arviz
+from torchmc._results.summary import QUANTILES, Summary, flatten, printable, weighted_columns
+from torchmc._space import UNNAMED, Values, by_name
+from torchmc._storage.files import PathLike, as_path, check_writable, write_file
+from torchmc._storage.journal import Rows
+from torchmc._targets.density import SIGN
+
+KIND = "chains"
+SAMPLES, EXTRAS = "samples/", "extras/"
 
 
-@dataclass(frozen=True)
 class Chains:
-    """Draws `[chain, draw, ...]` in constrained space."""
+    """The draws of an MCMC run, from `sample` or `load`. Warm-up is left out.
 
-    samples: Values
-    accepted: Tensor
-    num_evaluations: int
-    kernel: Any
+    Attributes:
+        samples: `[chain, draw, ...]` in constrained space: a tensor, or a dict of them.
+        log_prob: `[chain, draw]`, the log density that the sampler saw. It includes the Jacobian
+            of constrained parameters, and for a noisy target it is the estimate that was kept.
+        accepted: `[chain, draw]` bool, whether the step that gave the draw was accepted.
+        diverged: `[chain, draw]` bool, whether a trajectory diverged since the draw before.
+        signs: `[chain, draw]`, +1 or -1, if the likelihood's estimate can be negative; else None.
+        num_evaluations: Every call of the target, warm-up included.
+        warnings: What the run warned of.
+        kernel: The tuned copy of the kernel; None in a result that was loaded from a file.
+    """
+
+    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+        # A result in memory has the layout of its file, so saving and loading cannot drift apart.
+        self._contents = {key: contents[key] for key in ("result", "rows", "resume")}
+        result, rows = contents["result"], contents["rows"]
+        samples = _group(rows, SAMPLES)
+        self.samples: Values = samples if result["named"] else next(iter(samples.values()))
+        self.log_prob: Tensor = rows["log_prob"]
+        self.accepted: Tensor = rows["accepted"]
+        self.diverged: Tensor = rows["diverged"]
+        self.signs: Tensor | None = rows.get(EXTRAS + SIGN)
+        self.num_evaluations: int = result["num_evaluations"]
+        self.warnings: list[str] = result["warnings"]
+        self.kernel = kernel
+        # For plots: unconstrained draws [chain, draw, D], and the course of warm-up.
+        self._positions: Tensor = rows["position"]
+        self._warmup: dict[str, Tensor] = result["warmup"]
+
+    @classmethod
+    def _from_file(cls, contents: Mapping[str, Any]) -> Self:
+        return cls(contents)
+
+    def expectation(self, fn: Callable[[Any], Any] | None = None) -> Values:
+        """Estimate the posterior mean of `fn`, as `sum(signs * fn(samples)) / sum(signs)`.
+
+        Args:
+            fn: From values `[chain * draw, ...]` to a tensor with that leading axis, or a dict of
+                them. By default the parameters themselves.
+
+        Example:
+            >>> chains.expectation(lambda values: values["rate"] > 2)
+        """
+        pooled = {name: value.flatten(0, 1) for name, value in by_name(self.samples).items()}
+        values: Values = pooled if isinstance(self.samples, dict) else pooled[UNNAMED]
+        if fn is not None:
+            values = fn(values)
+        signs = (torch.ones_like(self.log_prob) if self.signs is None else self.signs).flatten()
+
+        def mean(value: Any) -> Tensor:
+            value = as_float_tensor("The result of fn", value)
+            if value.shape[:1] != signs.shape:
+                raise ValueError(
+                    f"fn returned shape {list(value.shape)}; it must keep the leading axis of "
+                    f"{len(signs)} draws."
+                )
+            return (value.movedim(0, -1) * signs.to(value)).sum(-1) / signs.to(value).sum()
+
+        return {k: mean(v) for k, v in values.items()} if isinstance(values, dict) else mean(values)
+
+    def summary(self) -> Summary:
+        """Mean, sd, 5%, 50% and 95% quantiles, bulk and tail ESS, and rank R-hat of each entry.
+
+        Negative `signs` are corrected for, and scale the ESS by the square of the mean sign.
+        """
+        labels, values = flatten(self.samples, 2)
+        pooled, efficiency = values.flatten(0, 1), 1.0
+        if self.signs is not None and (self.signs < 0).any():
+            columns = weighted_columns(pooled, self.signs.flatten())
+            efficiency = self.signs.mean().item() ** 2
+        else:
+            columns = _plain_columns(pooled)
+        columns["ess_bulk"] = efficiency * diagnostics.ess(values)
+        columns["ess_tail"] = efficiency * diagnostics.ess(values, kind="tail")
+        columns["r_hat"] = diagnostics.rhat(values)
+        return Summary(labels, columns, "\n".join(self._caption()))
+
+    def to_arviz(self) -> Any:
+        """The draws as an `InferenceData` (ArviZ 0.23) or a `DataTree` (ArviZ 1.x).
+
+        `sample_stats` has `lp`, `accepted`, `diverging`, `sign` if any, and `num_evaluations`: the
+        run's count when each draw was made. The target is not called.
+        """
+        stats = {
+            **_group(self._contents["rows"], EXTRAS),
+            "lp": self.log_prob,
+            "accepted": self.accepted,
+            "diverging": self.diverged,
+            "num_evaluations": self._contents["rows"]["evaluations"].expand(self.accepted.shape),
+        }
+        attrs = {key: self._contents["result"][key] for key in ("num_evaluations", "num_warmup")}
+        return to_arviz(self.samples, stats, attrs)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that `load` opens on any machine, and that `sample` can resume.
+
+        An existing file is replaced, and only once the new one is complete.
+        """
+        path = as_path("path", path)
+        check_writable(path)
+        write_file(path, KIND, self._contents)
+
+    def __repr__(self) -> str:
+        shapes = [f"{printable(k)} {list(v.shape)}" for k, v in by_name(self.samples).items()]
+        if not isinstance(self.samples, dict):
+            shapes = [shapes[0].removeprefix(f"{UNNAMED} ")]
+        first, *warnings = map(printable, self._caption())
+        return "\n".join([f"Chains: {first}", f"samples: {', '.join(shapes)}", *warnings])
+
+    def _repr_html_(self) -> str | None:
+        # Showing a result should be instant, and diagnostics of a large one are not.
+        small = self._positions.shape[2] <= 100 and self._positions.numel() <= 10**6
+        return self.summary()._repr_html_() if small else None
+
+    def _caption(self) -> list[str]:
+        num_chains, num_draws = self.accepted.shape
+        line = f"{num_chains:,} x {num_draws:,} draws, {self.num_evaluations:,} evaluations"
+        if num_draws:
+            line += f", {self.accepted.float().mean():.0%} accepted"
+        if num_draws and self.signs is not None:
+            line += f", mean sign {self.signs.mean():.2f}"
+        return [line, *(f"Warning: {message}" for message in self.warnings)]
+
+
+def _plain_columns(pooled: Tensor) -> dict[str, Tensor]:
+    if not len(pooled):
+        pooled = pooled.new_full((1, pooled.shape[1]), math.nan)
+    # torch.quantile refuses more than 2**24 values.
+    quantiles = torch.from_numpy(np.quantile(pooled.numpy(), list(QUANTILES.values()), axis=0))
+    return {
+        "mean": pooled.mean(0),
+        "sd": pooled.std(0) if len(pooled) > 1 else pooled[0] * math.nan,
+        **dict(zip(QUANTILES, quantiles, strict=True)),
+    }
+
+
+def _group(rows: Rows, prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): rows[key] for key in rows if key.startswith(prefix)}

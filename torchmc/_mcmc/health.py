@@ -1,0 +1,140 @@
+"""What can be wrong with a finished run, and what to do about it."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchmc import diagnostics
+from torchmc._mcmc.run import Run
+from torchmc._results.chains import Chains
+from torchmc._results.summary import flatten, printable
+from torchmc._results.warning import nan_warnings, rounding_warnings
+from torchmc._space import by_name
+
+_MAX_RHAT = 1.05
+_MIN_ESS = 100
+_MAX_NOISE = 1.8
+_LONG_STAY = 50
+
+_GO_ON = "Run longer: a checkpointed or saved run goes on with resume=True"
+
+
+def diagnose(run: Run, chains: Chains) -> list[str]:
+    """One message for each fault, causes before symptoms. A healthy run has none."""
+    stays = longest_stays(chains) * run.plan.thin
+    return [
+        *nan_warnings(run.density),
+        *rounding_warnings(run.state.log_likelihood),
+        *_noise(run, stays),
+        *_divergences(chains),
+        *run.kernel._warnings(),
+        *_shortfall(run),
+        *_stuck(run, stays),
+        *_mixing(chains),
+    ]
+
+
+def longest_stays(chains: Chains) -> Tensor:
+    """`[chain]`, the most draws in a row in which each chain neither accepted nor moved."""
+    positions, moved = chains._positions, chains.accepted.clone()
+    moved[:, 1:] |= (positions[:, 1:] != positions[:, :-1]).any(2)
+    index = torch.arange(1, moved.shape[1] + 1, device=moved.device)
+    stays = index - (index * moved).cummax(1).values
+    return torch.nn.functional.pad(stays, (1, 0)).amax(1)
+
+
+def _noise(run: Run, stays: Tensor) -> Iterator[str]:
+    gauge = run.sampler.noise
+    if gauge is not None and gauge.sd > _MAX_NOISE:
+        yield (
+            f"The noise in the log likelihood has sd {gauge.sd:.1f}, and a lucky estimate holds a "
+            f"chain in place: the longest stay was {int(stays.max()):,} steps. Aim for an sd near "
+            f"1, which takes about {gauge.sd**2:.0f} times as many particles or importance draws."
+        )
+
+
+def _divergences(chains: Chains) -> Iterator[str]:
+    if count := int(chains.diverged.sum()):
+        yield (
+            f"{count:,} of {chains.diverged.numel():,} draws follow a divergent trajectory, so "
+            "the chains may miss a region of high curvature. Use a smaller step size or "
+            "reparameterise; `chains.diverged` shows where it happened."
+        )
+
+
+def _shortfall(run: Run) -> Iterator[str]:
+    plan, steps, draws = run.plan, run.sampler.warmup_steps, run.trace.count
+    cuts = []
+    if not plan.flexible and steps < plan.num_warmup:
+        cuts.append(f"{steps:,} of the {plan.num_warmup:,} warm-up steps")
+    if plan.num_samples is not None and draws < plan.num_samples:
+        cuts.append(f"{draws:,} of the {plan.num_samples:,} draws per chain")
+    if cuts and plan.max_evaluations is not None:
+        yield (
+            f"max_evaluations={plan.max_evaluations} allowed only {' and '.join(cuts)}. Raise it, "
+            "or leave the lengths to the driver."
+        )
+
+
+def _stuck(run: Run, stays: Tensor) -> Iterator[str]:
+    steps = run.trace.count * run.plan.thin
+    stuck = stays >= max(_LONG_STAY, steps / 4)
+    if stuck.any():
+        remedy = "Check that the target is continuous there, and use a longer warm-up"
+        if run.density.traits.noisy:
+            remedy = "Lower the noise of the likelihood's estimate, or use a longer warm-up"
+        yield (
+            f"{int(stuck.sum())} of {len(stays)} chains got stuck: chain {int(stays.argmax())} "
+            f"did not move for {int(stays.max()):,} of {steps:,} steps. {remedy} or a smaller step."
+        )
+
+
+def _mixing(chains: Chains) -> Iterator[str]:
+    num_chains, num_draws = chains.accepted.shape
+    if num_draws < 10:
+        if num_chains * num_draws < _MIN_ESS:
+            yield f"{num_chains * num_draws} draws are too few to judge or to trust. {_GO_ON}."
+        return
+    # Many chains, or long ones, are judged by a part of them.
+    kept, stride = min(num_chains, 64), math.ceil(num_draws / 5000)
+    labels, values = flatten({k: v[:kept, ::stride] for k, v in by_name(chains.samples).items()}, 2)
+    suspects = _suspects(values)
+    if not suspects:
+        return
+    values = values[..., suspects]
+    rhat, worst = diagnostics.rhat(values).nan_to_num(0.0, math.inf).max(0)
+    if rhat > _MAX_RHAT:
+        yield (
+            f"R-hat is {rhat:.3g} for {printable(labels[suspects[worst]])}, above {_MAX_RHAT}: the "
+            "chains have not converged to one distribution. Use a longer warm-up and more draws. "
+            "If they sit in separate modes, use smc()."
+        )
+    ess, worst = (diagnostics.ess(values).nan_to_num(math.inf) * num_chains / kept).min(0)
+    if ess < _MIN_ESS:
+        yield (
+            f"The effective sample size (ESS) is only {ess:.0f} for "
+            f"{printable(labels[suspects[worst]])}; estimates need at least {_MIN_ESS}. {_GO_ON}."
+        )
+
+
+def _suspects(values: Tensor) -> list[int]:
+    """The few columns of `[chain, draw, K]` that may fail, by a rough and much cheaper measure."""
+    num_chains, num_draws, width = values.shape
+    columns = torch.arange(0, width, math.ceil(values.numel() / 2**22))
+    centred = values[:, num_draws % 10 :, columns].flatten(0, 1)
+    centred = centred - centred.median(0).values
+    distance = centred.abs()
+    # Bounded stand-ins for the ranks of the draws and of their distances from the median.
+    squashed = centred / (distance + distance.median(0).values)
+    series = torch.stack([squashed, squashed.abs()]).nan_to_num(0.0)
+    batches = series.unflatten(1, (10 * num_chains, -1)).mean(2)
+    halves = batches.unflatten(1, (2 * num_chains, 5)).mean(2)
+    total = series.var(1)
+    # Each is 1 at its threshold, and the rough measure may be out by a factor of two or so.
+    of_rhat = halves.var(1) / total / (1 - _MAX_RHAT**-2)
+    of_ess = batches.var(1) / total * _MIN_ESS / (10 * num_chains)
+    risk = torch.maximum(of_rhat, of_ess).nan_to_num(0.0).amax(0)
+    risk, order = risk.topk(min(8, len(risk)))
+    return columns[order[risk > 0.3]].tolist()

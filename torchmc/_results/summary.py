@@ -1,0 +1,128 @@
+"""A table of statistics with one row per parameter entry."""
+
+import html
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._space import Values, by_name
+
+QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
+_MAX_ROWS = 60
+
+
+def flatten(samples: Values, num_leading: int) -> tuple[list[str], Tensor]:
+    """Return labels such as "w[0, 1]", and all entries side by side: CPU float64 `[*lead, K]`."""
+    labels, parts = [], []
+    for name, value in by_name(samples).items():
+        lead, shape = value.shape[:num_leading], value.shape[num_leading:]
+        indices = itertools.product(*map(range, shape))
+        labels += [f"{name}{list(index)}" if index else name for index in indices]
+        parts.append(value.detach().cpu().double().reshape(*lead, shape.numel()))
+    return labels, torch.cat(parts, -1)
+
+
+def weighted_columns(values: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    """Mean, sd and quantiles of `values` `[N, K]` under `weights` `[N]`, which may be negative."""
+    weights = weights.to(values)
+    weights = weights / weights.sum()
+    mean = weights @ values
+    ordered, order = values.sort(0)
+    cumulative = weights[order].cumsum(0)
+    quantiles = {
+        name: ordered.gather(0, (cumulative >= level).byte().argmax(0, keepdim=True))[0]
+        for name, level in QUANTILES.items()
+    }
+    return {"mean": mean, "sd": (weights @ (values - mean).square()).sqrt(), **quantiles}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class Summary(Mapping[str, dict[str, float]]):
+    """Posterior statistics. It prints as a table, and maps each row's label to its numbers.
+
+    Example:
+        >>> summary = chains.summary()
+        >>> summary["rate"]["mean"]
+        >>> summary.to_pandas().to_csv("posterior.csv")
+    """
+
+    def __init__(self, labels: list[str], columns: Mapping[str, Tensor], caption: str = "") -> None:
+        self._columns, self._caption = list(columns), caption
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        self._rows = {
+            label: dict(zip(columns, row, strict=True))
+            for label, row in zip(labels, rows, strict=True)
+        }
+
+    def __getitem__(self, label: str) -> dict[str, float]:
+        return self._rows[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def to_pandas(self) -> Any:
+        """The whole table as a `pandas.DataFrame`."""
+        import pandas
+
+        return pandas.DataFrame.from_dict(self._rows, orient="index")
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [
+            "  ".join([label.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+            for label, *rest in cells
+        ]
+        return "\n".join(lines + [printable(line) for line in self._footer()])
+
+    def _repr_html_(self) -> str:
+        head, *body = [[html.escape(cell) for cell in row] for row in self._cells()]
+        header = "".join(f"<th>{cell}</th>" for cell in head)
+        rows = "".join(
+            f"<tr><th>{label}</th>{''.join(f'<td>{cell}</td>' for cell in rest)}</tr>"
+            for label, *rest in body
+        )
+        footer = "".join(f"<p>{html.escape(line)}</p>" for line in self._footer())
+        # The two classes stop Jupyter from typesetting a name that contains dollar signs.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead><tr>{header}</tr></thead><tbody>{rows}</tbody></table>{footer}</div>"
+        )
+
+    def _cells(self) -> list[list[str]]:
+        cells = [["", *self._columns]]
+        for label, row in itertools.islice(self._rows.items(), _MAX_ROWS):
+            spread = row.get("sd", math.nan)
+            cells.append([printable(label), *(_format(k, v, spread) for k, v in row.items())])
+        return cells
+
+    def _footer(self) -> list[str]:
+        hidden = len(self) - _MAX_ROWS
+        more = [f"... and {hidden:,} more rows; to_pandas() has them all."] if hidden > 0 else []
+        return more + self._caption.splitlines()
+
+
+def _format(column: str, value: float, spread: float) -> str:
+    if column.startswith("ess"):
+        return f"{value:.0f}"
+    if column == "r_hat":
+        return f"{value:.3f}" if value < 100 else f"{value:.3g}"
+    if not (0 < spread < math.inf and math.isfinite(value)):
+        return f"{value:.4g}"
+    # Show every location to the digit that is third in the row's standard deviation.
+    last = math.floor(math.log10(spread)) - 2
+    if -6 <= last <= 3:
+        return f"{value:.{max(0, -last)}f}"
+    digits = math.floor(math.log10(abs(value))) - last if value else 0
+    return f"{value:.{min(max(digits, 1), 15)}e}"

@@ -1,0 +1,41 @@
+"""Warnings about a result that do not depend on the driver."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchmc._targets.density import Density
+
+_MAX_ROUNDING = 0.1
+
+
+class SamplingWarning(UserWarning):
+    """A run has finished, but its result may mislead. The message says what to do next."""
+
+
+def nan_warnings(density: Density) -> Iterator[str]:
+    """A message with the count and an offending point, if the target has returned NaN."""
+    tally = density.tally
+    if count := int(tally.fault_counts[0]):
+        yield (
+            f"The target returned NaN in {count:,} of {tally.num_evaluations:,} evaluations, for "
+            f"example at {density.space.describe(tally.fault_points[0])}. These points were "
+            "rejected as if their density were zero. If it is, return -inf there; if not, the "
+            "draws are biased and the target needs mending."
+        )
+
+
+def rounding_warnings(log_likelihood: Tensor) -> Iterator[str]:
+    """A message if typical values `[C]` are too large for their precision."""
+    # A float32 result that was converted to float64 later is no more precise for it.
+    single = bool((log_likelihood.float() == log_likelihood).all())
+    value = log_likelihood.nan_to_num(0.0, 0.0, 0.0).median().item()
+    gap = abs(value) * torch.finfo(torch.float32 if single else torch.float64).eps
+    if gap > _MAX_ROUNDING:
+        yield (
+            f"The log density is near {value:.3g}, where {'float32' if single else 'float64'} "
+            f"cannot resolve differences below about {gap:.2g}, so the draws may be wrong. "
+            + ("Compute the target in float64, or drop" if single else "Drop")
+            + " its large constant terms."
+        )

@@ -1,0 +1,1 @@
+"""Files on disk: saved results and checkpoints. Nothing here knows a driver or a kernel."""

@@ -1,0 +1,103 @@
+"""One versioned file of tensors and primitives, written atomically."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FORMAT = "torchmc"
+VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(name: str, path: Any) -> Path:
+    """Return `path` in absolute form, so that a target may change the working directory."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"{name}={path!r} is not a path; pass a file name such as 'run.pt'.")
+    return Path(path).expanduser().resolve()
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path at which `write_file` would fail."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a directory; pass the name of a file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: create the directory {path.parent} first.")
+    _temporary(path).touch()
+    _temporary(path).unlink()
+
+
+def plain(value: Any) -> Any:
+    """Copy `value` into CPU tensors and primitives, which load without running pickled code."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        # torch.save writes the whole storage behind a view.
+        return value.clone() if value.untyped_storage().nbytes() > value.nbytes else value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [plain(part) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(
+        f"A {type(value).__name__} cannot be saved; keep state in tensors, numbers and strings."
+    )
+
+
+def write_file(path: Path, kind: str, contents: Mapping[str, Any]) -> None:
+    """Replace `path` in one step: a reader, or a crash, sees the old file or the new one."""
+    contents = plain({"format": FORMAT, "version": VERSION, "kind": kind, **contents})
+    temporary = _temporary(path)
+    try:
+        with temporary.open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Read what `write_file` wrote, onto the CPU, or say what is wrong with the file."""
+    foreign = f"{path} was not written by torchmc; check the path."
+    with path.open("rb") as file:
+        try:
+            # torch.load does not verify the archive's checksums.
+            if zipfile.ZipFile(file).testzip() is not None:
+                raise zipfile.BadZipFile("wrong checksum")
+            file.seek(0)
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            # torch's own message advises loading the file unsafely.
+            raise ValueError(foreign) from None
+        except Exception as error:
+            raise ValueError(
+                f"{path} is truncated, damaged or not a torchmc file. Check the path, restore "
+                "a copy, or move the file away to start afresh."
+            ) from error
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise ValueError(foreign)
+    if contents.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {contents.get('version')}, from a newer torchmc; this "
+            f"release reads version {VERSION}. Upgrade torchmc."
+        )
+    return contents
+
+
+def _temporary(path: Path) -> Path:
+    # A fixed name, so that killed runs do not leave a growing pile behind.
+    return path.with_name(path.name + ".tmp")

@@ -1,0 +1,54 @@
+"""Telling whether a checkpoint belongs to the run that wants to resume it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchmc._space import Space
+
+
+def identify(space: Space, kernel: nn.Module, *, noisy: bool) -> dict[str, Any]:
+    """Describe a run without calling its likelihood. Take `kernel` before it is set up."""
+    shapes = {name: list(site.shape) for name, site in space.sites.items()}
+    identity = {
+        "parameters": str(shapes if space.named else next(iter(shapes.values()))),
+        "priors": [type(s.prior).__name__ for s in space.sites.values() if s.prior is not None],
+        "dtype": str(space.dtype),
+        "noisy": noisy,
+    }
+    for name, module in kernel.named_modules(prefix="kernel"):
+        identity[name] = type(module).__name__
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor):
+                value = str(value.tolist())
+            is_option = value is None or isinstance(value, int | float | str)
+            if is_option and key != "training" and not key.startswith("_"):
+                identity[f"{name}.{key}"] = value
+    return identity
+
+
+def prior_fingerprint(space: Space, position: Tensor) -> float:
+    """A number that changes with the prior: its log density at a saved `position` `[C, D]`."""
+    return space.log_prior(position[:1].to(space.device))[1].item()
+
+
+def check_same_prior(path: Path, saved: float, space: Space, position: Tensor) -> None:
+    """Refuse to go on if `prior_fingerprint` has changed by more than rounding."""
+    if not math.isclose(saved, prior_fingerprint(space, position), rel_tol=1e-5, abs_tol=1e-5):
+        raise ValueError(
+            f"{path} was written with a different prior. Resume with that prior, or choose "
+            "another path to start afresh."
+        )
+
+
+def check_same_run(path: Path, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse to go on if the two disagree. Entries that only one release knows are passed over."""
+    for key, value in current.items():
+        if key in saved and saved[key] != value and str(saved[key]) != str(value):
+            raise ValueError(
+                f"{path} was written with {key}={saved[key]}, and this run has {key}={value}. "
+                "Resume with the same target and settings, or choose another path to start afresh."
+            )
