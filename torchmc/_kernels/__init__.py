@@ -3,6 +3,7 @@ from torchmc._kernels.base import Kernel
 from torchmc._kernels.gibbs import Gibbs
 from torchmc._kernels.hmc import HMC
 from torchmc._kernels.independent import Independent
+from torchmc._kernels.kameleon import Kameleon
 from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.mala import MALA
 from torchmc._kernels.metropolis import MetropolisHastings
@@ -14,6 +15,7 @@ __all__ = [
     "AdaptiveMetropolis",
     "Gibbs",
     "Independent",
+    "Kameleon",
     "Kernel",
     "KernelHMC",
     "MetropolisHastings",

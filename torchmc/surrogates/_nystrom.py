@@ -1,6 +1,5 @@
 """The Nystrom estimator: the full estimator's basis, on a few of the points."""
 
-import torch
 from torch import Tensor
 
 from torchmc._checks import check_int
