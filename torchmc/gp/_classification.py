@@ -123,6 +123,7 @@ class GPClassification(Target):
         values = self._read("point", point)
         if (found := len(next(iter(values.values())))) != 1:
             raise ValueError(f"point holds {found} points; pass one, such as the posterior median.")
+        self._covariance.check_bounds("point", values)
         gram = self._gram(values)
         latent = self._fit(gram, self._link)
         with seeded(seed, gram.device):
@@ -150,6 +151,7 @@ class GPClassification(Target):
         values, weights = read_draws(
             draws, self._covariance.priors, check_int("max_draws", max_draws), inputs.device
         )
+        self._covariance.check_bounds("draws", values)
         total = inputs.new_zeros(len(inputs), 2)
         shares = weights.split(self._group_size())
         for group, share in zip(self._groups(values), shares, strict=True):

@@ -11,7 +11,6 @@ from gpytorch import kernels
 from gpytorch.kernels.kernel import dist, sq_dist
 from linear_operator import to_dense
 from torch import Tensor
-from torch.func import functional_call
 
 from torchmc._rng import seeded
 from torchmc.gp._float64 import Float64Module
@@ -46,7 +45,8 @@ class Covariance(Float64Module):
             )
         self.kernel = copy.deepcopy(kernel).to("cpu", torch.float64).requires_grad_(False)
         self.priors = read_priors(self.kernel)
-        self._paths = {p.name: p.path for p in hyperparameters(self.kernel)}
+        self._hyperparameters = {p.name: p for p in hyperparameters(self.kernel)}
+        self._slots = _slots(self.kernel)
         self._parts = [part for part in self.kernel.modules() if isinstance(part, kernels.Kernel)]
         _hold_constrained_values(self.kernel)
         self._distance = _Distance()
@@ -71,6 +71,18 @@ class Covariance(Float64Module):
             return False
         return batched.shape == looped.shape and torch.allclose(batched, looped)
 
+    def check_bounds(self, argument: str, values: Mapping[str, Tensor]) -> None:
+        """Refuse values that break the kernel's constraints, such as logs passed by mistake."""
+        for name, value in values.items():
+            _, _, lower, upper = self._hyperparameters[name]
+            # A float32 draw can round to just beyond a bound.
+            slack = 1e-6 * (value := value.cpu()).abs()
+            if not ((value + slack >= lower) & (value - slack <= upper)).all():
+                raise ValueError(
+                    f"{argument}[{name!r}] has a value outside its constraint, from "
+                    f"{lower.tolist()} to {upper.tolist()}; pass constrained values, not logs."
+                )
+
     def gram(self, values: Mapping[str, Tensor], inputs: Tensor) -> Tensor:
         """K `[C, N, N]`. Its jitter is part of the model, the same whatever the matrix."""
         matrix = self.between(values, inputs, inputs).contiguous()
@@ -90,22 +102,32 @@ class Covariance(Float64Module):
     def _evaluate(
         self, values: Mapping[str, Tensor], left: Tensor, right: Tensor, batch: tuple[int, ...]
     ) -> Tensor:
-        replaced = {}
-        for name, path in self._paths.items():
-            own = self.kernel.get_parameter(path)
-            shape = (*batch, *own.shape)
-            value = values[name].reshape(shape) if name in values else own.expand(shape)
-            replaced[f"kernel.{path}"] = value
         for part in self._parts:
             part.batch_shape = torch.Size(batch)
         self._distance.same_points = left is right
-        return functional_call(
-            self, replaced, (left.expand(*batch, -1, -1), right.expand(*batch, -1, -1))
-        )
+        points = _select(self.kernel, left.expand(*batch, -1, -1), right.expand(*batch, -1, -1))
+        # `functional_call` fails to put back the parameters of a part that is used twice.
+        originals = [module._parameters[leaf] for module, leaf, _ in self._slots]
+        try:
+            for (module, leaf, name), own in zip(self._slots, originals, strict=True):
+                shape = (*batch, *own.shape)
+                value = values[name].reshape(shape) if name in values else own.expand(shape)
+                module._parameters[leaf] = value
+            # gpytorch is lazy, so the result must be made dense while the values are in place.
+            return _dense(self.kernel, *points)
+        finally:
+            for (module, leaf, _), own in zip(self._slots, originals, strict=True):
+                module._parameters[leaf] = own
 
-    def forward(self, left: Tensor, right: Tensor) -> Tensor:
-        # gpytorch is lazy, so the result must be made dense while the values are in place.
-        return _dense(self.kernel, *_select(self.kernel, left, right))
+
+def _slots(kernel: kernels.Kernel) -> list[tuple[Any, str, str]]:
+    """Each place that holds a parameter: the module, the attribute and the name users know."""
+    names = {id(kernel.get_parameter(p.path)): p.name for p in hyperparameters(kernel)}
+    return [
+        (module, leaf, names[id(parameter)])
+        for module in kernel.modules()
+        for leaf, parameter in module.named_parameters(recurse=False)
+    ]
 
 
 def _hold_constrained_values(kernel: kernels.Kernel) -> None:

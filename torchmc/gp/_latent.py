@@ -59,8 +59,9 @@ class LatentGaussian:
         the skewness of the true posterior to first order.
         """
         prior_factor, failed = _cholesky(self.gram)
-        shape = (2, len(self.gram), math.ceil(num_draws / 2), self.gram.shape[-1])
-        first, second = torch.randn(shape, dtype=self.gram.dtype, device=self.gram.device)
+        noise = self.gram.new_empty(2, len(self.gram), (num_draws + 1) // 2, self.gram.shape[-1])
+        # On a CPU this is twice as fast as `randn`, whose float64 path is not vectorised.
+        first, second = noise.uniform_(-1, 1).erfinv_().mul_(math.sqrt(2))
         root = self._root.mT
         # With a ~ N(0, K) and e ~ N(0, I), B^-1 (S^1/2 a + e) - e is S^1/2 times a centred draw.
         observed = torch.addcmul(second, root, first @ prior_factor.mT)
