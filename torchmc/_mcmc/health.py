@@ -8,10 +8,12 @@ from torch import Tensor
 
 from torchmc import diagnostics
 from torchmc._mcmc.run import Run
+from torchmc._mcmc.sampler import Sampler
 from torchmc._results.chains import Chains
 from torchmc._results.summary import flatten, printable
 from torchmc._results.warning import nan_warnings, rounding_warnings
 from torchmc._space import by_name
+from torchmc._state import State
 
 _MAX_RHAT = 1.05
 _MIN_ESS = 100
@@ -23,16 +25,26 @@ _GO_ON = "Run longer: a checkpointed or saved run goes on with resume=True"
 
 def diagnose(run: Run, chains: Chains) -> list[str]:
     """One message for each fault, causes before symptoms. A healthy run has none."""
-    stays = longest_stays(chains) * run.plan.thin
+    longest_stay = int(longest_stays(chains).max()) * run.plan.thin
     return [
-        *nan_warnings(run.density),
-        *rounding_warnings(run.state.log_likelihood),
-        *_noise(run, stays),
+        *diagnose_sampler(run.sampler, run.state, longest_stay, run.trace.count * run.plan.thin),
         *_divergences(chains),
-        *run.kernel._warnings(),
+        *_negative_signs(chains),
         *_shortfall(run),
-        *_stuck(run, stays),
         *_mixing(chains),
+    ]
+
+
+def diagnose_sampler(
+    sampler: Sampler, state: State, longest_stay: int, num_steps: int
+) -> list[str]:
+    """The messages that need no draws, given the most steps in a row that a chain stood still."""
+    return [
+        *nan_warnings(sampler.density),
+        *rounding_warnings(state.log_likelihood),
+        *_noise(sampler, longest_stay),
+        *sampler.kernel._warnings(),
+        *_stuck(sampler, longest_stay, num_steps),
     ]
 
 
@@ -45,12 +57,12 @@ def longest_stays(chains: Chains) -> Tensor:
     return torch.nn.functional.pad(stays, (1, 0)).amax(1)
 
 
-def _noise(run: Run, stays: Tensor) -> Iterator[str]:
-    gauge = run.sampler.noise
+def _noise(sampler: Sampler, longest_stay: int) -> Iterator[str]:
+    gauge = sampler.noise
     if gauge is not None and gauge.sd > _MAX_NOISE:
         yield (
             f"The noise in the log likelihood has sd {gauge.sd:.1f}, and a lucky estimate holds a "
-            f"chain in place: the longest stay was {int(stays.max()):,} steps. Aim for an sd near "
+            f"chain in place: the longest stay was {longest_stay:,} steps. Aim for an sd near "
             f"1, which takes about {gauge.sd**2:.0f} times as many particles or importance draws."
         )
 
@@ -78,16 +90,22 @@ def _shortfall(run: Run) -> Iterator[str]:
         )
 
 
-def _stuck(run: Run, stays: Tensor) -> Iterator[str]:
-    steps = run.trace.count * run.plan.thin
-    stuck = stays >= max(_LONG_STAY, steps / 4)
-    if stuck.any():
-        remedy = "Check that the target is continuous there, and use a longer warm-up"
-        if run.density.traits.noisy:
-            remedy = "Lower the noise of the likelihood's estimate, or use a longer warm-up"
+def _stuck(sampler: Sampler, longest_stay: int, num_steps: int) -> Iterator[str]:
+    if longest_stay >= max(_LONG_STAY, num_steps / 4):
+        remedy = "Look for a spike or a jump in the target"
+        if sampler.density.traits.noisy:
+            remedy = "Lower the noise of the likelihood's estimate"
         yield (
-            f"{int(stuck.sum())} of {len(stays)} chains got stuck: chain {int(stays.argmax())} "
-            f"did not move for {int(stays.max()):,} of {steps:,} steps. {remedy} or a smaller step."
+            f"A chain got stuck: it did not move for {longest_stay:,} of {num_steps:,} steps. "
+            f"{remedy}, or use a longer warm-up or a smaller step."
+        )
+
+
+def _negative_signs(chains: Chains) -> Iterator[str]:
+    if chains.signs is not None and (chains.signs < 0).any():
+        yield (
+            f"{(chains.signs < 0).float().mean():.1%} of the draws have a negative likelihood "
+            "estimate, so plain averages of `samples` are biased. Use expectation() or summary()."
         )
 
 

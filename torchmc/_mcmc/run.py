@@ -1,6 +1,5 @@
 """One MCMC run, step by step, in a form that can be saved between any two steps."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +14,7 @@ from torchmc._results.chains import SAMPLES
 from torchmc._rng import get_rng_state, set_rng_state
 from torchmc._space import by_name
 from torchmc._state import State, map_state
+from torchmc._storage.files import snapshot
 from torchmc._storage.journal import Rows
 from torchmc._targets.density import Density
 
@@ -53,7 +53,7 @@ class Run:
         self.sampling_steps = 0
         self._reserved = False
         self._diverged: Tensor | None = None
-        self._fixed = {"origin": origin, "plan": asdict(plan), "start": _copy(vars(start))}
+        self._fixed = {"origin": origin, "plan": asdict(plan), "start": snapshot(vars(start))}
         self._marked: dict[str, Any] = {}
         self._frozen_tuning: dict[str, Any] | None = None
 
@@ -107,7 +107,7 @@ class Run:
     def mark(self) -> None:
         """Copy everything that the next step can change, unless the target has returned +inf."""
         self.density.raise_on_infinite()
-        tuning = self._frozen_tuning or _copy(
+        tuning = self._frozen_tuning or snapshot(
             {"sampler": self.sampler.state_dict(), "warmup": self.warmup.state_dict()}
         )
         if not self.sampler.warming_up and self.kernel.adaptation == "warmup":
@@ -115,9 +115,9 @@ class Run:
         self._marked = {
             **self._fixed,
             **tuning,
-            "state": _copy(vars(self.state)),
-            "tally": _copy(self.density.tally.state_dict()),
-            "compiler": _copy(self.sampler.compiler.state_dict()),
+            "state": snapshot(vars(self.state)),
+            "tally": snapshot(self.density.tally.state_dict()),
+            "compiler": snapshot(self.sampler.compiler.state_dict()),
             "sampling_steps": self.sampling_steps,
             "diverged": self._diverged,
             "rng": get_rng_state(self.density.space.device),
@@ -158,12 +158,3 @@ class Run:
     def contents(self) -> dict[str, Any]:
         """All of the run's file, which is also what `Chains` is made from."""
         return {**self.header(), "rows": self.rows()}
-
-
-def _copy(value: Any) -> Any:
-    # Several times faster than copy.deepcopy on tensors.
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, Mapping):
-        return {key: _copy(part) for key, part in value.items()}
-    return copy.copy(value)

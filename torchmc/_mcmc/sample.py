@@ -72,7 +72,7 @@ def sample(
 
     Returns:
         The draws. If an exception or Ctrl-C ends the run, those made so far are in the
-        exception's attribute `chains`.
+        exception's attribute `chains`, which is None if the chains had not yet started.
 
     Warns:
         SamplingWarning: At the end, for each reason to doubt the draws.
@@ -101,7 +101,11 @@ def sample(
     else:
         plan = make_plan(request, kernel, space.dim)
         with seeded(seed, space.device):
-            run = start_run(kernel, density, plan, identity, init, starts)
+            try:
+                run = start_run(kernel, density, plan, identity, init, starts)
+            except BaseException as error:
+                vars(error)["chains"] = None
+                raise
             chains = _drive(run, file, progress)
     for message in chains.warnings:
         warnings.warn(message, SamplingWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 """One versioned file of tensors and primitives, written atomically."""
 
+import copy
 import os
 import pickle
 import zipfile
@@ -34,8 +35,17 @@ def check_writable(path: Path) -> None:
     _temporary(path).unlink()
 
 
+def snapshot(value: Any) -> Any:
+    """Copy nested dicts of tensors on their device, several times faster than `copy.deepcopy`."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, Mapping):
+        return {key: snapshot(part) for key, part in value.items()}
+    return copy.copy(value)
+
+
 def plain(value: Any) -> Any:
-    """Copy `value` into CPU tensors and primitives, which load without running pickled code."""
+    """Convert `value` to CPU tensors and primitives, which load without running pickled code."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor):
