@@ -1,0 +1,118 @@
+"""Boxes, and calls of users' functions that take points along the last axis."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc._checks import as_float_tensor
+
+# The most points that a user's function sees at once, unless the user says otherwise.
+CHUNK_SIZE = 2**14
+
+
+@dataclass(frozen=True)
+class Box:
+    """Lower and upper bounds, each of shape `[n]`."""
+
+    lower: Tensor
+    upper: Tensor
+
+    def clamp(self, x: Tensor) -> Tensor:
+        return torch.clamp(x, self.lower, self.upper)
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        """Map points of the unit cube into the box."""
+        return self.clamp(torch.lerp(self.lower, self.upper, unit.to(self.lower)))
+
+
+def as_box(bounds: Any, *, like: Tensor | None = None, finite: bool = False) -> Box:
+    """Read `bounds=(lower, upper)`.
+
+    With `like`, points of shape `[..., n]`, the box takes their size, dtype and device.
+    Without, it follows the first bound that is a tensor, and is float64 if neither is.
+    """
+    if bounds is None and like is not None:
+        bounds = (None, None)
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise ValueError(
+            f"bounds={bounds!r} is not a pair; pass (lower, upper), each a number or one value per "
+            "coordinate. For a list of (low, high) pairs, pass tuple(zip(*pairs))."
+        )
+    given = list(bounds)
+    lower, upper = _side(given[0], -math.inf), _side(given[1], math.inf)
+    if like is None:
+        tensors = [side for side in given if isinstance(side, Tensor)]
+        model = as_float_tensor("bounds", tensors[0]) if tensors else lower
+        size = max(lower.numel(), upper.numel(), 1)
+    else:
+        model, size = like, like.shape[-1]
+    if any(side.ndim > 1 or side.numel() not in (1, size) for side in (lower, upper)):
+        raise ValueError(
+            f"bounds have shapes {list(lower.shape)} and {list(upper.shape)}; pass (lower, upper), "
+            f"each a number or {size} values, one per coordinate."
+        )
+    lower, upper = lower.to(model).expand(size), upper.to(model).expand(size)
+    empty = ~(lower <= upper) | lower.isposinf() | upper.isneginf()
+    if empty.any():
+        i = int(empty.nonzero()[0])
+        raise ValueError(
+            f"bounds leave no room for coordinate {i}: lower is {lower[i]:g} and upper is "
+            f"{upper[i]:g}. Pass (lower, upper) with lower <= upper."
+        )
+    if finite and not (upper - lower).isfinite().all():
+        raise ValueError(
+            f"bounds must be finite here, but lower={lower.tolist()} and upper={upper.tolist()}."
+        )
+    return Box(lower, upper)
+
+
+def _side(side: Any, missing: float) -> Tensor:
+    if side is None:
+        side = missing
+    elif isinstance(side, list | tuple):
+        side = [missing if v is None else v.item() if isinstance(v, Tensor) else v for v in side]
+    return as_float_tensor("bounds", side)
+
+
+def call_on_points(name: str, fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    """Call `fn` on the rows of `x`, and return a real tensor that has one row for each."""
+    if not callable(fn):
+        raise TypeError(f"{name}={fn!r} is not callable; pass a function of a tensor of points.")
+    convention = (
+        f"{name} was given points as one {x.dtype} tensor of shape {list(x.shape)}, a point per "
+        "row: read coordinates as x[..., 0] and reduce with dim=-1."
+    )
+    try:
+        out = fn(x)
+    except Exception as error:
+        error.add_note(convention)
+        raise
+    if out is None:
+        raise TypeError(f"{name} returned None; return one value per point.")
+    if isinstance(out, list | tuple) and out and all(getattr(p, "ndim", 0) == 1 for p in out):
+        out = torch.stack([torch.as_tensor(part, device=x.device) for part in out], -1)
+    elif not isinstance(out, Tensor):
+        out = torch.from_numpy(np.array(out))
+    if out.is_complex():
+        raise TypeError(f"{name} returned complex values; return real ones.")
+    if out.shape[:1] != x.shape[:1]:
+        raise ValueError(
+            f"{name} returned shape {list(out.shape)}, not a row per point. {convention}"
+        )
+    return out.to(x.device)
+
+
+def call_scalar(name: str, fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    """Call `fn` on the rows of `x`, and return one number for each, with shape `[len(x)]`."""
+    out = call_on_points(name, fn, x)
+    if out.numel() != len(x):
+        raise ValueError(
+            f"{name} returned shape {list(out.shape)} for points of shape {list(x.shape)}; return "
+            "one number per point, for example with .sum(-1)."
+        )
+    return out.reshape(len(x))

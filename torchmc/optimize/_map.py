@@ -1,0 +1,93 @@
+"""The mode of a posterior."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._checks import check_int
+from torchmc._mcmc.start import start_at, start_from_prior
+from torchmc._rng import seeded
+from torchmc._targets.density import Density
+from torchmc._targets.target import as_target
+from torchmc.optimize._minimize import minimize
+from torchmc.optimize._result import Optimum
+
+
+@torch.no_grad()
+def find_map(
+    target: Any,
+    *,
+    init: Any = None,
+    num_starts: int | None = None,
+    method: str | None = None,
+    tolerance: float | None = None,
+    max_iterations: int | None = None,
+    seed: int | None = None,
+) -> Optimum:
+    """Find the maximum a posteriori point: the mode of `prior * likelihood`.
+
+    The search runs in unconstrained space, but leaves out the Jacobian that samplers add, so the
+    mode is that of the parameters as the model states them. A mode on the edge of the support is
+    approached from inside. Targets without a gradient are differentiated numerically.
+
+    Args:
+        target: anything that `sample` takes, unless it is noisy or has discrete parameters.
+        init: one start, in constrained space. It is needed if there is no prior.
+        num_starts: by default 1 with `init`, and 8 without. Further starts come from the prior.
+        method: as in `minimize`.
+        tolerance: as in `minimize`.
+        max_iterations: as in `minimize`.
+        seed: makes the starts repeatable, and leaves the global random state alone.
+
+    Returns:
+        The best start's `Optimum`. Its `x` has the form of the parameters, so it can be the `init`
+        of `sample`, and its `value` is the negative log of `prior * likelihood`.
+
+    Example:
+        >>> prior = {"rate": torch.distributions.Gamma(3.0, 2.0)}
+        >>> round(find_map(prior, seed=0).x["rate"].item(), 3)
+        1.0
+    """
+    target = as_target(target)
+    if target.noisy:
+        raise ValueError(
+            "The target is noisy, so an optimiser would chase its luckiest estimate. Draw from it "
+            "with sample, and summarise the draws."
+        )
+    space = target._space(init)
+    discrete = [name for name, site in space.sites.items() if site.discrete]
+    if discrete:
+        raise ValueError(f"{discrete[0]!r} is discrete, and find_map needs continuous parameters.")
+    num_starts = check_int(
+        "num_starts", (8 if init is None else 1) if num_starts is None else num_starts
+    )
+    density = Density(target, space, jacobian=False)
+
+    def objective(position: Tensor) -> Tensor:
+        terms = density._terms(position)
+        return torch.where(
+            terms.log_prior.isfinite(), -terms.log_prior - terms.log_likelihood, torch.inf
+        )
+
+    with seeded(seed, space.device):
+        starts = []
+        if init is not None:
+            starts.append(start_at(density, space.read("init", init), grad=False).position)
+        if len(starts) < num_starts:
+            drawn = start_from_prior(density, num_starts - len(starts), grad=False).position
+            if len(drawn) > 1:
+                # Every draw of a vague prior can lie so far out that the density is flat there.
+                drawn[0] = 0
+            starts.append(drawn)
+        best = minimize(
+            objective,
+            torch.cat(starts),
+            method=method,
+            tolerance=tolerance,
+            max_iterations=max_iterations,
+            autograd=target._differentiable,
+        ).best()
+    spent = best.num_evaluations + density.tally.num_evaluations
+    return replace(best, x=space.constrain(best.x), num_evaluations=spent)
