@@ -81,7 +81,7 @@ class Expansion(ScoreMatching):
         parts = [self._moments(basis, sample.rows(fold), radial) for fold in held_out]
         linear, quadratic = (torch.stack(terms).sum(0) for terms in zip(*parts, strict=True))
         penalty = self._penalty(basis, radial, len(basis) / size)
-        ridges = self._ridges(quadratic.trace() / penalty.trace(), least=-8)
+        ridges = self._ridges(quadratic.trace() / penalty.trace(), least=-10)
         losses = []
         for fold, (b, c) in zip(held_out, parts, strict=True):
             # A centre on a held-out point would be rewarded for a spike there.

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchmc._checks import check_choice, check_int, check_memory
 from torchmc.surrogates._expansion import Expansion, blocks
 from torchmc.surrogates._points import Sample, spread
-from torchmc.surrogates._radial import Radial, square_distances, weighted_offsets
+from torchmc.surrogates._radial import Radial, square_distances
 from torchmc.surrogates._solvers import conjugate_gradient
 
 _DEFAULT_CENTERS = 500
@@ -31,7 +31,7 @@ class Lite(Expansion):
             whitened coordinates, which makes the density proper.
         whiten: Whether to fit where the points have unit covariance, or only to centre them.
             Queries and results are in the caller's coordinates either way.
-        penalty: The squared norm of the "coefficients", that of `f` in the "rkhs", or "both".
+        penalty: The squared norm of `f` in the "rkhs", that of the "coefficients", or "both".
         solver: "cholesky", or "cg" for conjugate gradients with a low-rank preconditioner, at
             `O(M N D)` an iteration. "auto" takes "cg" above 4,000 centres.
 
@@ -45,6 +45,9 @@ class Lite(Expansion):
     """
 
     _remedy = "Lower num_centers: a few hundred centres still learn from all the points."
+    # What every gradient needs: the centres' squared norms, and `2 alpha_a [z_a, 1]`.
+    _norms: Tensor
+    _table: Tensor
 
     def __init__(
         self,
@@ -56,14 +59,14 @@ class Lite(Expansion):
         shape: float = 2.0,
         base: str = "flat",
         whiten: bool = True,
-        penalty: str = "coefficients",
+        penalty: str = "rkhs",
         solver: str = "auto",
     ) -> None:
         super().__init__(bandwidth, ridge, covariance, shape, base, whiten)
         self.num_centers = None if num_centers is None else check_int("num_centers", num_centers)
         self.penalty = check_choice("penalty", penalty, ("coefficients", "rkhs", "both"))
         self.solver = check_choice("solver", solver, ("auto", "cholesky", "cg"))
-        self._declare("_basis", "_coefficients")
+        self._declare("_basis", "_coefficients", "_norms", "_table")
 
     def _size(self, dim: int, count: int) -> int:
         return min(self.num_centers or _DEFAULT_CENTERS, count)
@@ -123,12 +126,12 @@ class Lite(Expansion):
             rows = [radial.derivative(square_distances(z, basis)) for z in basis.split(1024)]
             gram = torch.cat(rows).mul_(ridge)
             columns += gram[:, index]
-        padded = torch.nn.functional.pad(basis, (0, 1), value=1.0)
+        padded = _with_ones(basis)
 
         def multiply(alpha: Tensor) -> Tensor:
             total = torch.zeros_like(alpha) if gram is None else gram @ alpha
             for points, slopes in parts:
-                sums = slopes.T @ (alpha[:, None] * padded)
+                sums = (padded.T * alpha @ slopes).T
                 score = sums[:, -1:] * points - sums[:, :-1]
                 back = torch.cat([-score, (score * points).sum(1, keepdim=True)], 1)
                 total += (slopes @ back * padded).sum(1)
@@ -137,10 +140,22 @@ class Lite(Expansion):
         diagonal = 0.0 if self.penalty == "rkhs" else ridge
         return conjugate_gradient(multiply, -linear, diagonal, columns, index)
 
+    def _solve(self, sample: Sample, count: int) -> None:
+        super()._solve(sample, count)
+        self._norms = self._basis.square().sum(1)
+        self._table = 2 * self._coefficients[:, None] * _with_ones(self._basis)
+
+    def _square_distances(self, points: Tensor) -> Tensor:
+        partial = torch.addmm(self._norms, points, self._basis.T, alpha=-2)
+        return partial + (points * points).sum(1, keepdim=True)
+
     def _value(self, points: Tensor) -> Tensor:
-        return self._radial.derivative(square_distances(points, self._basis)) @ self._coefficients
+        return self._radial.derivative(self._square_distances(points)) @ self._coefficients
 
     def _score(self, points: Tensor) -> Tensor:
-        basis = self._basis
-        slopes = self._radial.derivative(square_distances(points, basis), 1)
-        return 2 * weighted_offsets(slopes * self._coefficients, points, basis)
+        sums = self._radial.derivative(self._square_distances(points), 1) @ self._table
+        return sums[:, -1:] * points - sums[:, :-1]
+
+
+def _with_ones(basis: Tensor) -> Tensor:
+    return torch.nn.functional.pad(basis, (0, 1), value=1.0)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 _JITTER = 1e-13
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-6
+_PATIENCE = 10
 _MAX_ITERATIONS = 1000
 
 
@@ -61,25 +62,32 @@ def conjugate_gradient(
     """
     root = torch.linalg.solve_triangular(stable_cholesky(columns[index]), columns.T, upper=False)
     basis, singular, _ = torch.linalg.svd(root.T, full_matrices=False)
-    spectrum = singular.square() + ridge + _JITTER * singular[0] ** 2
+    ridge = max(ridge, _JITTER * singular.square().sum().item() / len(vector))
+    spectrum = singular.square() + ridge
     shrink = spectrum[-1] / spectrum - 1
 
     solution, residual = torch.zeros_like(vector), vector.clone()
     direction, previous = torch.zeros_like(vector), vector.new_ones(())
+    gains: list[float] = []
     for _ in range(_MAX_ITERATIONS):
-        if residual.norm() <= _TOLERANCE * vector.norm():
-            return solution
         guess = residual + basis @ (shrink * (residual @ basis))
         current = residual @ guess
+        if not current > 0:
+            return solution
         direction = guess + current / previous * direction
         image = multiply(direction) + ridge * direction
         length = current / (direction @ image)
         solution += length * direction
         residual -= length * image
         previous = current
+        # The fall in the loss measures the change in the fitted gradient. The residual does not:
+        # it lingers in directions that have no effect on the function.
+        gains.append((length * current).item())
+        if sum(gains[-_PATIENCE:]) < _TOLERANCE * sum(gains):
+            return solution
     warnings.warn(
-        f"Conjugate gradients stopped at a relative residual of "
-        f"{residual.norm() / vector.norm():.1e}; raise the ridge, or use solver='cholesky'.",
+        f"Conjugate gradients had not settled after {_MAX_ITERATIONS} iterations; raise the "
+        "ridge, or use solver='cholesky'.",
         RuntimeWarning,
         stacklevel=2,
     )
