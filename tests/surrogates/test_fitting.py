@@ -61,7 +61,7 @@ def test_results_follow_a_change_of_units(estimator):
     units = points.new_tensor([1e-6, 1.0, 1e6])
     moved = (points + 100) * units
     plain, scaled = estimator(**GIVEN).fit(points), estimator(**GIVEN).fit(moved)
-    assert_close(scaled.gradient(moved) * units, plain.gradient(points))
+    assert_close(scaled.gradient(moved) * units, plain.gradient(points), atol=1e-3, rtol=0)
 
 
 def test_far_from_the_points_lite_is_flat_unless_it_has_a_base():

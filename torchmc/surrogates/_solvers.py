@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_JITTER = 1e-13
+_JITTER = 1e-12
 _TOLERANCE = 1e-6
 _PATIENCE = 10
 _MAX_ITERATIONS = 1000
@@ -16,7 +16,7 @@ _MAX_ITERATIONS = 1000
 def stable_cholesky(matrix: Tensor) -> Tensor:
     """Factor `matrix` with the least jitter that overcomes rounding."""
     diagonal = matrix.diagonal().clone()
-    for power in range(7):
+    for power in range(6):
         matrix.diagonal().add_(diagonal.mean() * _JITTER * 100**power)
         factor, failed = torch.linalg.cholesky_ex(matrix)
         matrix.diagonal().copy_(diagonal)
@@ -27,9 +27,13 @@ def stable_cholesky(matrix: Tensor) -> Tensor:
 
 def solve(matrix: Tensor, vector: Tensor) -> Tensor:
     """Solve directly. Refinement undoes the jitter, except where `matrix` is singular."""
-    factor, solution = stable_cholesky(matrix), torch.zeros_like(vector)
-    for _ in range(3):
-        solution += _substitute(factor, vector - matrix @ solution)
+    factor = stable_cholesky(matrix)
+    solution = _substitute(factor, vector)
+    for _ in range(2):
+        residual = vector - matrix @ solution
+        refined = solution + _substitute(factor, residual)
+        # It diverges if rounding has left `matrix` indefinite.
+        solution = refined if (vector - matrix @ refined).norm() < residual.norm() else solution
     return solution
 
 
@@ -37,7 +41,7 @@ def solve_path(matrix: Tensor, penalty: Tensor, ridges: Tensor, vectors: Tensor)
     """Solve `(matrix + ridge * penalty) x = vector` for each ridge: `[R, M]`, NaN on failure."""
     systems = torch.addcmul(matrix, ridges[:, None, None], penalty)
     diagonal = systems.diagonal(dim1=1, dim2=2)
-    diagonal += 10 * _JITTER * diagonal.mean(1, keepdim=True)
+    diagonal += _JITTER * diagonal.mean(1, keepdim=True)
     factors, failed = torch.linalg.cholesky_ex(systems)
     solutions = _substitute(factors, vectors.expand(len(ridges), -1))
     return torch.where(failed[:, None] == 0, solutions, math.nan)
@@ -62,7 +66,8 @@ def conjugate_gradient(
     """
     root = torch.linalg.solve_triangular(stable_cholesky(columns[index]), columns.T, upper=False)
     basis, singular, _ = torch.linalg.svd(root.T, full_matrices=False)
-    ridge = max(ridge, _JITTER * singular.square().sum().item() / len(vector))
+    # Products with A are only this accurate, and the iteration breaks down on anything finer.
+    ridge = max(ridge, 1e-13 * singular[0].item() ** 2)
     spectrum = singular.square() + ridge
     shrink = spectrum[-1] / spectrum - 1
 
