@@ -122,8 +122,8 @@ def prediction(quick):
         outputscale_prior=LogNormalPrior(2.0, 2.0),
     )
     settings = {
-        "defaults": ({}, 3000, None),
-        "scaled RBF": ({"covariance": scaled, "approximation": "ep"}, 500, 1.0 * RBF()),
+        "defaults": ({}, 2000, None),
+        "scaled RBF": ({"covariance": scaled, "approximation": "ep"}, 400, 1.0 * RBF()),
     }
     for name, (inputs, labels) in tables.items():
         train, test, seen, unseen = train_test_split(
@@ -155,7 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", help="instead, compare this device with the CPU")
     arguments = parser.parse_args()
     # Short runs are enough for predictions, though not for the hyperparameters' own quantiles.
-    warnings.filterwarnings("ignore", "R-hat|The effective sample size")
+    warnings.filterwarnings("ignore", "R-hat|.*effective sample size")
     torch.manual_seed(0)
     if arguments.device:
         accelerator(arguments.quick, arguments.device)

@@ -125,6 +125,16 @@ def test_extreme_values_never_overstate_and_a_bad_chain_spoils_no_other(approxim
     assert huge < tiny < usual < 0
 
 
+def test_a_tiny_length_scale_on_a_column_with_ties_splits_the_data_into_groups():
+    inputs = torch.stack([torch.arange(40) % 3, torch.linspace(0, 1, 40)], 1).double()
+    target = mc.gp.GPClassification(inputs, torch.arange(40) % 2)
+    estimates = []
+    for length in (0.05, 1e-9):
+        torch.manual_seed(0)
+        estimates.append(target({"lengthscale": [length, 1.0]}).item())
+    assert estimates[0] == pytest.approx(estimates[1])
+
+
 def test_an_indefinite_covariance_gives_nan():
     covariance = kernels.CosineKernel() * kernels.RBFKernel()
     covariance.kernels[0].period_length = 0.3

@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+import pyro
 import pytest
 import torch
 from gpytorch import kernels, priors
@@ -52,6 +53,22 @@ def test_sampling_recovers_the_posterior_found_by_quadrature():
     error = means.std() / 8
     assert 10 * error < truth.abs()  # the prior's mean, zero, would fail
     assert (means.mean() - truth).abs() < 4.5 * error
+
+
+@pytest.mark.filterwarnings("ignore:R-hat", "ignore:The effective sample size")
+def test_the_estimate_serves_as_a_factor_of_a_pyro_model():
+    target = mc.gp.GPClassification(torch.arange(30.0), torch.arange(30) >= 15)
+
+    def model():
+        length = pyro.sample("lengthscale", pyro.distributions.LogNormal(-3.0, 2.0))
+        pyro.factor("labels", target({"lengthscale": length}).sum())
+
+    mcmc = pyro.infer.MCMC(mc.PyroKernel(model), 100, warmup_steps=100, disable_progbar=True)
+    mcmc.run()
+    chains = mc.sample(mc.PyroTarget(model), max_evaluations=300, progress=False)
+    for draws in (mcmc.get_samples(), chains.samples):
+        assert draws["lengthscale"].median() > 0.2  # the prior's is 0.05
+        assert target.predict_proba([25.0], draws, max_draws=10)[0, 1] > 0.6
 
 
 def test_predictions_match_ratios_of_orthant_probabilities():

@@ -14,7 +14,8 @@ from torchmc.gp._latent import LatentGaussian
 from torchmc.gp._links import Link
 
 _MAX_NEWTON_STEPS = 12
-_NEWTON_TOLERANCE = 0.15
+_NEWTON_TOLERANCE = 0.25
+_MAX_VOTE = 0.95
 _MAX_SWEEPS = 12
 _SWEEP_TOLERANCE = 0.002
 _DAMPING = 0.8
@@ -22,9 +23,7 @@ _DAMPING = 0.8
 
 def laplace(gram: Tensor, link: Link) -> LatentGaussian:
     """Match the mode and its curvature by Newton's method, for covariances `[C, N, N]`."""
-    slope, curvature = link.derivatives(gram.new_zeros(()))
-    # A Newton step from zero with the Hessian lumped on its diagonal saves one factorisation.
-    point = slope * gram.sum(-1) / (1 + curvature * gram.abs().sum(-1))
+    point = _rough_mode(gram, link)
     for _ in range(_MAX_NEWTON_STEPS):
         slope, curvature = link.derivatives(point)
         latent = LatentGaussian(gram, curvature, torch.addcmul(slope, curvature, point))
@@ -33,6 +32,14 @@ def laplace(gram: Tensor, link: Link) -> LatentGaussian:
             break
         point = torch.where(moving, latent.mean, point)
     return latent
+
+
+def _rough_mode(gram: Tensor, link: Link) -> Tensor:
+    """The log odds of a vote among each point's neighbours, which saves about two Newton steps."""
+    slope, curvature = link.derivatives(gram.new_zeros(()))
+    vote = gram.sum(-1) / (1 / curvature + gram.abs().sum(-1))
+    # Newton's method overshoots from far out, where the likelihood has no curvature.
+    return slope / curvature * vote.clamp(-_MAX_VOTE, _MAX_VOTE).atanh()
 
 
 def expectation_propagation(gram: Tensor, link: Link) -> LatentGaussian:

@@ -17,7 +17,7 @@ from torchmc.gp._draws import read_draws, read_values
 from torchmc.gp._links import LINKS
 
 # Matrix entries per group of chains: few enough to stay in a CPU's cache, or enough to fill a GPU.
-_CPU_ENTRIES = 2**18
+_CPU_ENTRIES = 2**17
 _ACCELERATOR_ENTRIES = 2**25
 _LIVE_MATRICES = 8
 _PREDICTION_ROWS = 256

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from gpytorch import kernels
-from gpytorch.kernels.kernel import dist, sq_dist
 from linear_operator import to_dense
 from torch import Tensor
 
 from torchmc._rng import seeded
+from torchmc.gp._distance import Distance
 from torchmc.gp._float64 import Float64Module
 from torchmc.gp._priors import hyperparameters, read_priors
 
@@ -49,7 +49,7 @@ class Covariance(Float64Module):
         self._slots = _slots(self.kernel)
         self._parts = [part for part in self.kernel.modules() if isinstance(part, kernels.Kernel)]
         _hold_constrained_values(self.kernel)
-        self._distance = _Distance()
+        self._distance = Distance()
         for part in self._parts:
             if type(part).covar_dist is kernels.Kernel.covar_dist:
                 part.covar_dist = self._distance
@@ -161,24 +161,3 @@ def _dense(kernel: kernels.Kernel, left: Tensor, right: Tensor) -> Tensor:
             f"{left.shape[-1]} input columns; make them equal."
         )
     return to_dense(kernel.forward(left, right))
-
-
-class _Distance:
-    """Stands in for `Kernel.covar_dist`, which compares its arguments on the host."""
-
-    same_points = False
-
-    def __call__(
-        self,
-        x1: Tensor,
-        x2: Tensor,
-        diag: bool = False,
-        last_dim_is_batch: bool = False,
-        square_dist: bool = False,
-        **_: Any,
-    ) -> Tensor:
-        if last_dim_is_batch:
-            x1, x2 = x1.mT[..., None], x2.mT[..., None]
-        if diag:
-            return (x1 - x2).norm(dim=-1) ** (2 if square_dist else 1)
-        return (sq_dist if square_dist else dist)(x1, x2, self.same_points)
