@@ -31,6 +31,7 @@ class GradientAdapter(Adapter):
 
     count: int
     window: int
+    hurry: bool
     settled: bool
     log_steps: list[float]
     stay: Tensor
@@ -39,7 +40,7 @@ class GradientAdapter(Adapter):
         super().__init__()
         self.control = None if target_accept is None else AcceptanceControl(target_accept)
         self.learn_factor = learn_factor
-        self._keep(count=0, window=0, settled=not learn_factor, log_steps=[])
+        self._keep(count=0, window=0, hurry=False, settled=not learn_factor, log_steps=[])
 
     def setup(self, kernel: Any, state: State) -> None:
         self.metric = Metric(kernel.factor)
@@ -58,8 +59,9 @@ class GradientAdapter(Adapter):
             self.metric.add(new.position, new.grad)
             self.window += 1
             self.settled = phase.progress >= _LAST_WINDOW[1]
-            full = self.window >= max(2, self.count // 4) and self.metric.count >= 8
-            if self.settled or (full and phase.progress < _LAST_WINDOW[0]):
+            full = self.window >= self.count // 4 and phase.progress < _LAST_WINDOW[0]
+            enough = self.window >= 2 and self.metric.count >= 8
+            if self.settled or (enough and (full or self.hurry)):
                 self._set_factor(kernel)
         return new, info
 
@@ -81,7 +83,12 @@ class GradientAdapter(Adapter):
     def _set_factor(self, kernel: Any) -> None:
         stretch = self.metric.refit()
         kernel.factor.copy_(self.metric.factor)
-        self.window = 0
+        # While the factor is still far off, a longer window would be wasted.
+        self.window, self.hurry = 0, stretch.max().item() > 5
+        self._rescaled(kernel, stretch)
+
+    def _rescaled(self, kernel: Any, stretch: Tensor) -> None:
+        """Carry the tuning over to a factor whose principal axes grew by `stretch` `[D]`."""
         if self.control is None:
             return
         # The narrowest axes held the step back. Once they are rescaled it can grow to match.

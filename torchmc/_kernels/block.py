@@ -1,7 +1,7 @@
 """A subset of the parameters, shown to a kernel as if it were the whole target."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -63,11 +63,13 @@ class Block:
         return replace(state, position=position, extras=extras)
 
 
+@dataclass(frozen=True)
 class BlockEvaluate:
     """The `evaluate` of a block's kernel: it fills in the other columns."""
 
-    def __init__(self, block: Block, evaluate: Evaluate, context: Tensor) -> None:
-        self.block, self.evaluate, self.context = block, evaluate, context
+    block: Block
+    evaluate: Evaluate
+    context: Tensor
 
     def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
         full = self.block.join(position, self.context)

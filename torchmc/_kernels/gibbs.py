@@ -44,6 +44,9 @@ class Gibbs(Kernel):
         >>> chains = sample(target, Gibbs({"label": label, ("mean", "sd"): HMC()}))
     """
 
+    # The blocks' kernels name their own.
+    _pieces = ()
+
     def __init__(
         self, blocks: Mapping[Any, Any] | Iterable[tuple[Any, Any]], *, scan: str = "fixed"
     ) -> None:
@@ -124,6 +127,9 @@ class Gibbs(Kernel):
 
     def _cost(self) -> int:
         return sum(kernel._cost() + kernel.needs_grad for kernel in self.kernels)
+
+    def _piece_calls(self) -> int:
+        return sum(getattr(kernel, "_piece_calls", kernel._cost)() for kernel in self.kernels)
 
     def _warnings(self) -> list[str]:
         return [

@@ -72,7 +72,8 @@ class HMC(GradientKernel):
 
     def _launch(self, state: State) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Draw momenta and step sizes, kick by half a step and drift by a whole one."""
-        momentum = torch.randn_like(state.position)
+        # torch draws single-precision normals several times faster, and 1e-7 is accurate enough.
+        momentum = torch.randn_like(state.position, dtype=torch.float32).to(state.position)
         step = self.step_size * (0.5 + torch.rand_like(state.beta))[:, None]
         kinetic = 0.5 * momentum.square().sum(1)
         momentum = self._kick(momentum, 0.5 * step, state.grad)

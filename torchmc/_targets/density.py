@@ -1,12 +1,15 @@
 """A target bound to its space: the evaluator that drivers hand to kernels."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions.transforms import identity_transform
 
+from torchmc._rng import own_stream
 from torchmc._space import Space
 from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
 from torchmc._stateful import Stateful
@@ -36,6 +39,12 @@ class Density:
         self.target, self.space, self.jacobian = target, space, jacobian
         self.traits = Traits(space, target.noisy, target._differentiable)
         self.tally = Tally(space)
+        kind = type(target)
+        self._unbounded = (kind._terms, kind._likelihood) == (Target._terms, Target._likelihood)
+        self._unbounded &= all(
+            site.transform is identity_transform and not site.discrete
+            for site in space.sites.values()
+        )
 
     def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
         if grad:
@@ -43,7 +52,7 @@ class Density:
         else:
             with torch.no_grad():
                 terms = self._terms(position)
-        self.tally.num_evaluations += terms.num_calls
+        self.tally.count(terms.num_calls)
         value = torch.where(terms.log_prior == -math.inf, -math.inf, terms.log_likelihood)
         self.tally.note(position, value)
         value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
@@ -52,15 +61,23 @@ class Density:
     def gradient(self, position: Tensor, beta: Tensor) -> Tensor:
         """`[C, D]`, the gradient of the log density alone: one backward pass instead of two."""
         with torch.enable_grad():
-            leaf = position.detach().requires_grad_()
-            terms = self._terms(leaf)
+            if self._unbounded:
+                # Finite points are all inside, and checking that can cost more than the target.
+                leaf = position.detach().nan_to_num(0.0, 0.0, 0.0).requires_grad_()
+                with _shield(leaf):
+                    values, log_prior = self.space.log_prior(leaf)
+                    terms = Terms(log_prior, self.target(values), {}, len(leaf))
+            else:
+                leaf = position.detach().requires_grad_()
+                terms = self._terms(leaf)
             total = torch.addcmul(terms.log_prior, beta, terms.log_likelihood)
             grad = _gradient(total, leaf)
-        self.tally.num_evaluations += terms.num_calls
+        self.tally.count(terms.num_calls)
         return grad
 
     def _terms(self, position: Tensor) -> Terms:
-        terms = self.target._terms(self.space, position, jacobian=self.jacobian)
+        with _shield(position):
+            terms = self.target._terms(self.space, position, jacobian=self.jacobian)
         return terms._replace(log_likelihood=self._checked(terms.log_likelihood, position))
 
     def _terms_with_grad(self, position: Tensor) -> Terms:
@@ -98,6 +115,15 @@ class Density:
             )
 
 
+def _shield(position: Tensor) -> AbstractContextManager[None]:
+    """Keep a target that reseeds torch from repeating the chain's proposals, unless in a trace."""
+    if type(position) is not Tensor or torch.compiler.is_compiling():
+        return nullcontext()
+    if position.is_cuda and torch.cuda.is_current_stream_capturing():
+        return nullcontext()
+    return own_stream(position.device)
+
+
 def _gradient(term: Tensor, leaf: Tensor) -> Tensor:
     """The gradient of each row's `term`, and zero where it is not finite.
 
@@ -131,6 +157,10 @@ class Tally(Stateful):
             fault_counts=torch.zeros(2, dtype=torch.long, device=space.device),
             fault_points=torch.zeros(2, space.dim, dtype=space.dtype, device=space.device),
         )
+
+    def count(self, num_calls: int) -> None:
+        # Assigning through `nn.Module` would cost as much as a small tensor operation.
+        vars(self)["num_evaluations"] += num_calls
 
     def note(self, position: Tensor, value: Tensor) -> None:
         faults = torch.stack([value.isnan(), value == math.inf])
