@@ -1,0 +1,166 @@
+"""The result of sequential Monte Carlo or importance sampling."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchmc._checks import check_int
+from torchmc._results.arviz import to_arviz
+from torchmc._results.summary import Summary, flatten, printable, weighted_columns
+from torchmc._rng import seeded
+from torchmc._space import Space, Values, by_name
+from torchmc._state import State
+from torchmc._storage.files import PathLike, as_path, check_writable, write_file
+from torchmc._weights import merge_copies, systematic
+
+KIND = "particles"
+
+
+class Particles:
+    """Weighted draws and the evidence, from `smc`, `smc2`, `importance_sample` or `load`.
+
+    Attributes:
+        samples: `[particle, ...]` in constrained space: a tensor, or a dict of them.
+        log_weights: `[particle]`, normalised. They are all equal after `smc` and `smc2`.
+        log_prob: `[particle]`, the unnormalised log density in unconstrained space.
+        log_evidence: The log of the marginal likelihood, the integral of prior times likelihood.
+        log_evidence_error: Its standard error, estimated from this one run.
+        pareto_k: The shape of the importance weights' tail; above 0.7 they cannot be trusted.
+            None after `smc` and `smc2`.
+        num_evaluations: Every call of the target.
+        path: The course of the run, as columns `[stage]`: `beta` (for `smc2`, `num_observations`),
+            `ess` before resampling, `log_evidence`, `num_moves`, `acceptance` and
+            `num_evaluations`. Importance sampling has `ess` and `num_evaluations` by generation.
+        warnings: What the run warned of.
+        kernel: The tuned copy of the kernel; None if there was none or after `load`.
+    """
+
+    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+        self._contents = {key: contents[key] for key in ("result", "resume")}
+        result = contents["result"]
+        samples = result["samples"]
+        self.samples: Values = samples if result["named"] else next(iter(samples.values()))
+        self.log_weights: Tensor = result["log_weights"]
+        self.log_prob: Tensor = result["log_prob"]
+        self.log_evidence: float = result["log_evidence"]
+        self.log_evidence_error: float = result["log_evidence_error"]
+        self.pareto_k: float | None = result["pareto_k"]
+        self.num_evaluations: int = result["num_evaluations"]
+        self.path: dict[str, Tensor] = result["path"]
+        self.warnings: list[str] = result["warnings"]
+        self.kernel = kernel
+
+    @classmethod
+    def _from_file(cls, contents: Mapping[str, Any]) -> Self:
+        return cls(contents)
+
+    @property
+    def weights(self) -> Tensor:
+        """`[particle]`, summing to one."""
+        return self.log_weights.softmax(0)
+
+    @property
+    def ess(self) -> float:
+        """`1 / sum(weights^2)`, with copies of one particle counted as one."""
+        _, pooled = merge_copies(flatten(self.samples, 1)[1], self.weights.double().cpu())
+        return (pooled.sum().square() / pooled.square().sum()).item()
+
+    def resample(self, num_samples: int | None = None, *, seed: int | None = None) -> Self:
+        """Return equally weighted particles, in random order, by systematic resampling.
+
+        Args:
+            num_samples: How many; by default as many as there are.
+            seed: Makes the choice repeatable.
+        """
+        weights = self.weights
+        count = len(weights) if num_samples is None else check_int("num_samples", num_samples)
+        with seeded(seed, weights.device):
+            index = systematic(weights, count)[torch.randperm(count, device=weights.device)]
+        result = {
+            **self._contents["result"],
+            "samples": {name: value[index] for name, value in by_name(self.samples).items()},
+            "log_weights": weights.new_full((count,), -math.log(count)),
+            "log_prob": self.log_prob[index],
+        }
+        return type(self)({"result": result, "resume": None}, self.kernel)
+
+    def summary(self) -> Summary:
+        """The weighted mean, sd, and 5%, 50% and 95% quantiles of each entry."""
+        labels, values = flatten(self.samples, 1)
+        return Summary(labels, weighted_columns(values, self.weights), "\n".join(self._caption()))
+
+    def to_arviz(self) -> Any:
+        """One chain of `resample(seed=0)`, as `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x).
+
+        ArviZ knows no weights, and its ESS and R-hat do not apply to particles. `sample_stats` has
+        `lp`; the attributes hold the evidence, the count of evaluations and the columns of `path`.
+        """
+        equal = self.resample(seed=0)
+        attrs = {f"path_{name}": column.tolist() for name, column in self.path.items()}
+        for name in "log_evidence", "log_evidence_error", "num_evaluations":
+            attrs[name] = getattr(self, name)
+        samples = {name: value[None] for name, value in by_name(equal.samples).items()}
+        return to_arviz(samples, {"lp": equal.log_prob[None]}, attrs)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that `load` opens on any machine, and that its driver can resume.
+
+        An existing file is replaced, and only once the new one is complete.
+        """
+        path = as_path("path", path)
+        check_writable(path)
+        write_file(path, KIND, self._contents)
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{k} {list(v.shape)}" for k, v in by_name(self.samples).items())
+        first, *rest = self._caption()
+        return "\n".join(map(printable, [f"Particles: {first}", f"samples: {shapes}", *rest]))
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def _caption(self) -> list[str]:
+        line = f"{len(self.log_weights):,} particles, ESS {self.ess:,.0f}"
+        if self.pareto_k is not None:
+            line += f", Pareto k {self.pareto_k:.2f}"
+        return [
+            f"{line}, {self.num_evaluations:,} evaluations",
+            f"log evidence: {self.log_evidence:.3f} +/- {self.log_evidence_error:.3f}",
+            *(f"Warning: {message}" for message in self.warnings),
+        ]
+
+
+def make_result(
+    space: Space,
+    state: State,
+    log_weights: Tensor,
+    *,
+    log_evidence: float,
+    variance: float,
+    num_evaluations: int,
+    path: Sequence[Mapping[str, float]],
+    pareto_k: float | None = None,
+) -> dict[str, Any]:
+    """The entry "result" of a file of particles, as yet without warnings."""
+    # A draw that fell outside the support may not be finite, and would spoil weighted sums.
+    usable = (log_weights > -math.inf) | state.position.isfinite().all(1)
+    position = torch.where(usable[:, None], state.position, state.position[log_weights.argmax()])
+    columns = {key: [row[key] for row in path] for key in (path[0] if path else ())}
+    return {
+        "named": space.named,
+        "samples": {k: v.contiguous() for k, v in by_name(space.constrain(position)).items()},
+        "log_weights": log_weights.log_softmax(0).to(space.dtype),
+        "log_prob": state.log_prob,
+        "log_evidence": log_evidence,
+        "log_evidence_error": math.sqrt(variance),
+        "pareto_k": pareto_k,
+        "num_evaluations": num_evaluations,
+        "path": {
+            key: torch.tensor(column, dtype=torch.long if key[:4] == "num_" else torch.float64)
+            for key, column in columns.items()
+        },
+        "warnings": [],
+    }

@@ -1,0 +1,184 @@
+"""Resample and move: what tempering and SMC² share."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._adapt.noise import NoiseGauge
+from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
+from torchmc._kernels.base import Kernel
+from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._mcmc.sampler import bind_kernel
+from torchmc._smc.evidence import Estimate, EvidenceTracker, bridge, combine
+from torchmc._smc.mixing import MixingGauge
+from torchmc._smc.mixture_move import MixtureAdapter, MixtureMove
+from torchmc._smc.scales import ParticleScales
+from torchmc._state import State, map_state, shift_ratio, take
+from torchmc._stateful import Stateful
+from torchmc._targets.density import Density
+from torchmc._weights import effective_size, systematic
+
+_NOISE_PROBES = 32
+_MUCH_NOISE = 2.0
+
+
+def bind_move(kernel: Kernel | None, density: Density) -> Kernel:
+    """Copy the user's kernel, or make the default, and check it against the target."""
+    return bind_kernel(MixtureMove() if kernel is None else kernel, density.traits)
+
+
+class Population(Stateful):
+    """Takes particles through stages, each one resampling followed by moves.
+
+    Attributes:
+        path: One row of numbers for each stage.
+        moving: Whether the current stage needs another move.
+        plan: The least and most moves of this stage, and the memory at which they may stop.
+        stuck: How many stages ended with the log likelihoods much as they began.
+    """
+
+    path: list[dict[str, float]]
+    moving: bool
+    plan: list[float]
+    stuck: int
+
+    def __init__(self, kernel: Kernel | None, density: Density, count: int) -> None:
+        super().__init__()
+        self.density, self.tally, self.count = density, density.tally, count
+        self._blank = functools.partial(bind_move, kernel, density)
+        self.kernel = self._blank()
+        self.evidence = EvidenceTracker(count, density.space.device)
+        self.adapter: Any = None
+        self.noise: Any = None
+        self.mixing: Any = None
+        self._keep(path=[], moving=False, plan=[], stuck=0)
+
+    @property
+    def move_cost(self) -> int:
+        """The most evaluations that one move can make."""
+        return self.count * self.kernel._cost()
+
+    @property
+    def probe_cost(self) -> int:
+        """The evaluations that `probe_noise` makes."""
+        return 2 * min(_NOISE_PROBES, math.ceil(self.count / 8)) * self.density.traits.noisy
+
+    def restore(self, state: State, kept: Mapping[str, Any]) -> None:
+        """Build the parts that a saved population with the attributes `kept` has, to load into."""
+        self.adapter = self.noise = self.mixing = None
+        self.kernel = self._blank()
+        if kept["path"]:
+            self._allocate(state)
+
+    def _allocate(self, state: State) -> None:
+        self.kernel.setup(state)
+        self.mixing = MixingGauge(state)
+        self.forget_noise(state)
+        self.forget_values(state)
+
+    def forget_noise(self, state: State) -> None:
+        self.noise = NoiseGauge(state.log_likelihood) if self.density.traits.noisy else None
+
+    def forget_values(self, state: State) -> None:
+        """Start a new adapter, since one may keep values of a likelihood that has changed."""
+        if isinstance(self.adapter, ParticleScales):
+            return
+        plain_walk = type(self.kernel) is AdaptiveMetropolis
+        self.adapter = ParticleScales() if plain_walk else self.kernel._adapter()
+        if self.adapter is not None:
+            self.adapter.setup(self.kernel, state)
+
+    def resample(self, state: State, log_weights: Tensor, **labels: float) -> State:
+        """Open a stage: count `log_weights` into the evidence, and resample whole states."""
+        ancestors = systematic(log_weights.softmax(0), self.count)
+        self.evidence.absorb(log_weights, ancestors)
+        state = take(state, ancestors)
+        if not self.path:
+            self._allocate(state)
+        self.path.append(
+            {
+                **labels,
+                "ess": effective_size(log_weights),
+                "log_evidence": self.evidence.value,
+                "num_moves": 0,
+                "acceptance": math.nan,
+                "num_evaluations": self.tally.num_evaluations,
+            }
+        )
+        return state
+
+    def probe_noise(self, state: State) -> None:
+        """Estimate the likelihood again at a few particles, to measure its noise only."""
+        probes = self.probe_cost // 2
+        rows = torch.linspace(0, self.count - 1, probes, device=state.beta.device).long()
+        old = take(state, rows.repeat(2))
+        new = self.density(old.position, old.beta)
+        for half in range(2):
+            pair = [map_state(lambda t, i=half: t.chunk(2)[i], both) for both in (old, new)]
+            self.noise.update(metropolis(pair[0], Move(pair[1]))[1])
+
+    def begin_moves(self, state: State, least: int, most: int, memory: float) -> None:
+        """Retune the kernel, and plan between `least` and `most` moves."""
+        self.plan, self.moving = [least, most, memory], most > 0
+        if self.moving:
+            self.mixing.restart(state)
+            if self.adapter is not None:
+                self.adapter.refit(self.kernel, state)
+
+    def limit_moves(self, further: float) -> None:
+        """Let the current stage make no more than `further` moves from here."""
+        if self.moving:
+            most = min(self.plan[1], self.path[-1]["num_moves"] + further)
+            self.plan, self.moving = [min(self.plan[0], most), most, self.plan[2]], further > 0
+
+    def move(self, state: State) -> State:
+        """Move every particle once."""
+        new, info = self.kernel.step(state, self.density)
+        self.density.raise_on_infinite()
+        if self.adapter is not None:
+            bias = 0.0 if self.noise is None else self.noise.bias
+            self.adapter.update(self.kernel, state, new, shift_ratio(info, bias))
+        row, rate = self.path[-1], info.accepted.double().mean().item()
+        earlier = row["acceptance"] * row["num_moves"] if row["num_moves"] else 0.0
+        moves = row["num_moves"] = row["num_moves"] + 1
+        row["acceptance"] = (earlier + rate) / moves
+        row["num_evaluations"] = self.tally.num_evaluations
+        least, most, enough = self.plan
+        if moves >= least:
+            of_likelihood, of_position = self.mixing.memory(new)
+            mixed = max(of_likelihood, of_position) < enough + self.count**-0.5
+            self.moving = moves < most and not mixed
+            self.stuck += not self.moving and of_likelihood > 0.8
+        return new
+
+    def log_evidence(self) -> Estimate:
+        """The product of the mean weights, sharpened by the last stage's fresh draws if any."""
+        if not isinstance(self.adapter, MixtureAdapter) or not self.path[-1]["num_moves"]:
+            return self.evidence.estimate
+        return combine(self.evidence.estimate, bridge(self.adapter.ratios, self.evidence.family))
+
+    def doubts(self) -> Iterator[str]:
+        """A message for each reason to doubt a finished run."""
+        fewest = min(row["ess"] for row in self.path)
+        if fewest < min(20, 0.1 * self.count):
+            yield (
+                f"At one stage the weights had an effective size of {fewest:.1f}, so the particles "
+                "descend from very few and the evidence is unreliable. Raise num_particles, or "
+                "max_evaluations if you set it."
+            )
+        if self.noise is not None and self.noise.sd > _MUCH_NOISE:
+            yield (
+                f"The log likelihood estimate has a standard deviation of about {self.noise.sd:.1f}. "
+                "Particles stick at lucky estimates, and the evidence tends to come out too low. "
+                "Spend more on each estimate, aiming at 1 or less."
+            )
+        elif self.stuck > len(self.path) / 4:
+            yield (
+                f"In {self.stuck} of {len(self.path)} stages the moves left the particles almost "
+                "where they were, so the result may be wrong by more than its stated error. Raise "
+                "num_moves or max_evaluations, or try another kernel."
+            )

@@ -1,0 +1,40 @@
+"""Fearnhead and Taylor's adaptive SMC: a population of random-walk scales, one per particle."""
+
+from typing import Any
+
+import torch
+
+from torchmc._adapt.base import Adapter
+from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
+from torchmc._state import Info, State
+from torchmc._weights import systematic
+
+_JITTER = 0.15
+
+
+class ParticleScales(Adapter):
+    """Tunes a kernel that steps by `scale * scale_tril @ noise`, with `scale` of shape `[C, 1, 1]`.
+
+    After each move the scales are resampled in proportion to acceptance probability times squared
+    Mahalanobis jump, jittered, and dealt out at random so that none depends on its particle.
+    """
+
+    def setup(self, kernel: Any, state: State) -> None:
+        spread = 3 * torch.rand_like(state.beta) - 2.5
+        kernel.scale = kernel.scale * spread.exp().view(-1, 1, 1)
+
+    def refit(self, kernel: Any, population: State) -> None:
+        covariance = shrunk_covariance(population.position)
+        kernel.scale_tril.copy_(cholesky_or(covariance, kernel.scale_tril))
+
+    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
+        jump = (info.proposed.position - old.position).T
+        jump = torch.linalg.solve_triangular(kernel.scale_tril, jump, upper=False)
+        merit = (info.accept_prob * jump.square().sum(0)).nan_to_num(0.0, 0.0)
+        # The floor stops a few lucky jumps from taking over the whole population.
+        merit = merit + 0.5 * merit.mean() + 1e-30
+        count = len(merit)
+        chosen = systematic(merit / merit.sum(), count)[torch.randperm(count, device=merit.device)]
+        scale = kernel.scale[chosen] * (_JITTER * torch.randn_like(kernel.scale)).exp()
+        # When nothing is accepted the merits cannot tell the scales apart, and all are too long.
+        kernel.scale = scale * torch.where(info.accept_prob.mean() < 0.02, 0.5, 1.0).to(scale)

@@ -1,0 +1,62 @@
+"""The first particles, and the refusals that go with them."""
+
+import math
+
+from torch import Tensor
+
+from torchmc._space import Space
+from torchmc._state import State
+from torchmc._targets.density import SIGN, Density
+from torchmc._targets.target import Target
+
+_REMEDY = (
+    "Give every parameter a proper prior, as in Target(log_likelihood, prior), or use "
+    "importance_sample with a proposal."
+)
+
+
+class NoPriorError(ValueError):
+    """The target says nothing about its parameters."""
+
+
+def prior_space(target: Target) -> Space:
+    """The parameters of a target whose prior the particles are to start from."""
+    try:
+        return target._space()
+    except ValueError as error:
+        if "no prior" not in str(error):
+            raise
+        raise NoPriorError(
+            f"Particles start from the prior, and there is none. {_REMEDY}"
+        ) from None
+
+
+def draw_prior(space: Space, count: int) -> Tensor:
+    """`[count, D]` draws from the prior, which must exist and be proper."""
+    try:
+        for name, site in space.sites.items():
+            # Pyro's `mask(False)` can be sampled, but has a flat density.
+            if getattr(site.prior, "_mask", True) is False:
+                raise NotImplementedError(f"{name!r} is masked")
+        return space.sample_prior(count)
+    except NotImplementedError as error:
+        detail = f" ({error})" if str(error) else ""
+        raise ValueError(
+            f"Particles start from the prior, which is missing or improper{detail}. {_REMEDY}"
+        ) from error
+
+
+def check_weights(density: Density, state: State, log_weights: Tensor, when: str) -> None:
+    """Refuse weights that are all zero or that would be wrong."""
+    density.raise_on_infinite()
+    if SIGN in state.extras:
+        raise ValueError(
+            "This target's likelihood estimate can be negative, and weights cannot; use sample."
+        )
+    if not (log_weights > -math.inf).any():
+        cause = "NaN or -inf" if density.tally.fault_counts[0] else "-inf"
+        raise ValueError(
+            f"Every weight is zero {when}: the log density is {cause} at all "
+            f"{len(log_weights):,} particles, such as {density.space.describe(state.position[0])}. "
+            "Check the likelihood there, raise num_particles, or start closer to the data."
+        )

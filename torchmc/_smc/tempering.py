@@ -1,0 +1,218 @@
+"""Sequential Monte Carlo from the prior to the posterior, by raising the likelihood's power."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._checks import check_int, check_positive
+from torchmc._kernels.base import Kernel
+from torchmc._results.particles import Particles
+from torchmc._smc.drive import drive
+from torchmc._smc.mixture_move import MixtureMove
+from torchmc._smc.population import bind_move
+from torchmc._smc.run import FEWEST_PARTICLES, Run
+from torchmc._smc.start import check_weights, prior_space
+from torchmc._state import State
+from torchmc._storage.files import PathLike
+from torchmc._targets.density import Density
+from torchmc._targets.target import as_target
+from torchmc._weights import flatten_to_size
+
+_MOST_MOVES = 500
+
+
+def smc(
+    target: Any,
+    kernel: Kernel | None = None,
+    *,
+    num_particles: int | None = None,
+    num_moves: int | None = None,
+    ess_fraction: float = 0.5,
+    final_beta: float = 1.0,
+    max_evaluations: int | None = None,
+    seed: int | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float = 60.0,
+    resume: bool = False,
+    progress: bool = True,
+) -> Particles:
+    """Draw from `target` and estimate its evidence, by adaptive sequential Monte Carlo.
+
+    Particles from the prior pass through `prior * likelihood^beta` as `beta` rises from 0 to 1.
+    Each stage reweights them from their stored likelihoods, resamples them, and moves them. A noisy
+    likelihood is handled exactly, since each particle keeps its estimate until it moves.
+
+    Args:
+        target: A `Target`, `BlackBox` or `PyroTarget` with a proper prior.
+        kernel: The move, retuned to the particles at each stage. The default proposes from a
+            mixture fitted to them, so it needs no gradient and crosses between modes.
+            `AdaptiveMetropolis` gets one scale per particle, as in Fearnhead and Taylor's method.
+        num_particles: By default 1000, more above 25 dimensions, or what suits `max_evaluations`.
+        num_moves: Moves per stage. By default, until the particles have forgotten where they were.
+        ess_fraction: The share of the effective sample size that each rise of `beta` keeps.
+        final_beta: The power at which to stop.
+        max_evaluations: A limit on calls of the target that is never passed.
+        seed: Makes the run repeatable, and leaves the caller's random state as it was.
+        checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
+        checkpoint_every: Seconds between saves; 0 saves after every move.
+        resume: Go on from `checkpoint` if it exists, with the same result as an unbroken run. Pass
+            a larger `final_beta` to extend a finished run.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        Equally weighted particles. If an exception or Ctrl-C ends the run, the latest ones are in
+        the exception's attribute `particles`, which is None if none had been evaluated.
+
+    Warns:
+        SamplingWarning: At the end, for each reason to doubt the result.
+
+    Example:
+        >>> target = Target(lambda x: -0.5 * (x - 1).square(), torch.distributions.Normal(0.0, 1.0))
+        >>> particles = smc(target, seed=0)
+        >>> particles.log_evidence, particles.log_evidence_error
+    """
+    target = as_target(target)
+    density = Density(target, prior_space(target))
+    if max_evaluations is not None:
+        max_evaluations = check_int("max_evaluations", max_evaluations)
+    if num_particles is None:
+        num_particles = _choose_count(
+            bind_move(kernel, density), density.space.dim, max_evaluations
+        )
+    run = Tempering(
+        density,
+        kernel,
+        num_particles=num_particles,
+        num_moves=num_moves,
+        ess_fraction=ess_fraction,
+        final_beta=check_positive("final_beta", final_beta),
+        max_evaluations=max_evaluations,
+    )
+    return drive(
+        run,
+        seed=seed,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    )
+
+
+def _choose_count(kernel: Kernel, dim: int, max_evaluations: int | None) -> int:
+    if max_evaluations is None:
+        return max(1000, 40 * dim)
+    moves = 20 + 3 * dim if isinstance(kernel, MixtureMove) else 30 + 15 * dim
+    # On a small budget, too few particles do more harm than too few moves.
+    floor = min(50 + 10 * dim, max_evaluations // 10)
+    return max(FEWEST_PARTICLES, floor, max_evaluations // (moves * kernel._cost()))
+
+
+class Tempering(Run):
+    """Raises `beta` as fast as the effective size of the weights allows.
+
+    Attributes:
+        rise: The last rise of `beta`.
+    """
+
+    beta: float
+    rise: float
+
+    def __init__(
+        self, *args: Any, final_beta: float, max_evaluations: int | None, **options: Any
+    ) -> None:
+        super().__init__(*args, **options)
+        self.final_beta = torch.tensor(final_beta, dtype=self.density.space.dtype).item()
+        self.max_evaluations = max_evaluations
+        self._keep(beta=0.0, rise=0.0)
+        needed = self.count + self.population.move_cost
+        if max_evaluations is not None and max_evaluations < needed:
+            raise ValueError(
+                f"max_evaluations={max_evaluations} cannot pay for starting {self.count:,} "
+                f"particles and moving them once, which takes {needed:,}. Raise it, or lower "
+                "num_particles."
+            )
+
+    def place(self) -> str:
+        return f"beta = {self.beta:.3g}"
+
+    def share_done(self) -> float:
+        if self.max_evaluations is not None:
+            return self.density.tally.num_evaluations / self.max_evaluations
+        stages = len(self.population.path)
+        return stages and stages / (stages + self._stages_left())
+
+    def check_resumed(self, path: Path) -> None:
+        if self.beta > self.final_beta:
+            raise ValueError(
+                f"{path} has already reached {self.place()}, past final_beta={self.final_beta:g}; "
+                "choose another path to start afresh."
+            )
+        self.population.limit_moves(self._affordable_moves(probed=True))
+
+    def _in_last_stage(self) -> bool:
+        return self.beta >= self.final_beta
+
+    def _start(self, position: Tensor) -> State:
+        beta = position.new_zeros(self.count)
+        state = self.density(position, beta, grad=self.population.kernel.needs_grad)
+        check_weights(self.density, state, state.log_likelihood, "at the first stage")
+        return state
+
+    def _advance(self, state: State) -> State:
+        beta = self._next_beta(state)
+        self.rise, self.beta = beta - self.beta, beta
+        log_weights = self.rise * state.log_likelihood.double()
+        state = replace(state, beta=torch.full_like(state.beta, beta))
+        state = self.population.resample(state, log_weights, beta=beta)
+        if self.population.probe_cost and self._affordable_moves() > 0:
+            self.population.probe_noise(state)
+        self.population.begin_moves(state, *self._budget_moves())
+        return state
+
+    def _next_beta(self, state: State) -> float:
+        if self._affordable_moves() <= 1:
+            return self.final_beta
+        # Particles of zero likelihood go at any power, so the target is a share of the others.
+        size = self.ess_fraction * state.log_likelihood.isfinite().sum().item()
+        remaining = self.final_beta - self.beta
+        rise = flatten_to_size(state.log_likelihood, size, remaining)
+        if rise >= remaining:
+            return self.final_beta
+        # The weights must use the very number that the moves will, and it must not stand still.
+        beta, old = torch.tensor([self.beta + rise, self.beta], dtype=state.beta.dtype)
+        return min(self.final_beta, torch.maximum(beta, old.nextafter(old + 1)).item())
+
+    def _affordable_moves(self, *, probed: bool = False) -> float:
+        if self.max_evaluations is None:
+            return math.inf
+        left = self.max_evaluations - self.density.tally.num_evaluations
+        return (left - (0 if probed else self.population.probe_cost)) // self.population.move_cost
+
+    def _budget_moves(self) -> tuple[int, int, float]:
+        """Share what is left of the budget between this stage and those expected to follow."""
+        least, most, memory = self._plan_moves()
+        if self.max_evaluations is None:
+            return least, most, memory
+        affordable = max(0, int(self._affordable_moves(probed=True)))
+        if self.num_moves is not None:
+            share = min(self.num_moves, affordable)
+        elif self._in_last_stage():
+            share = min(affordable, _MOST_MOVES)
+        else:
+            share = max(1, round(affordable / (self._stages_left() + 1)))
+            share = min(share, affordable, _MOST_MOVES)
+            # The default move turns whatever is saved for the last stage into a better evidence.
+            if isinstance(self.population.kernel, MixtureMove):
+                return 1, share, memory
+        return share, share, memory
+
+    def _stages_left(self) -> float:
+        """As for a Gaussian model, where each rise is a fixed multiple of the one before."""
+        excess = self.ess_fraction ** (-2 / self.density.space.dim)
+        growth = excess + math.sqrt(excess * (excess - 1))
+        ahead = (self.final_beta - self.beta) / self.rise * (1 - 1 / growth)
+        return math.log1p(ahead) / math.log(growth) + 0.5
