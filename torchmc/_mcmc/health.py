@@ -44,7 +44,7 @@ def diagnose_sampler(
         *rounding_warnings(state.log_likelihood),
         *_noise(sampler, longest_stay),
         *sampler.kernel._warnings(),
-        *_stuck(sampler, longest_stay, num_steps),
+        *_stuck(sampler, len(state.position), longest_stay, num_steps),
     ]
 
 
@@ -90,8 +90,9 @@ def _shortfall(run: Run) -> Iterator[str]:
         )
 
 
-def _stuck(sampler: Sampler, longest_stay: int, num_steps: int) -> Iterator[str]:
-    if longest_stay >= max(_LONG_STAY, num_steps / 4):
+def _stuck(sampler: Sampler, num_chains: int, longest_stay: int, num_steps: int) -> Iterator[str]:
+    # Among many healthy chains, one will have a long streak of rejections by chance.
+    if longest_stay >= max(_LONG_STAY + 5 * math.log(num_chains), num_steps / 4):
         remedy = "Look for a spike or a jump in the target"
         if sampler.density.traits.noisy:
             remedy = "Lower the noise of the likelihood's estimate"
@@ -111,10 +112,19 @@ def _negative_signs(chains: Chains) -> Iterator[str]:
 
 def _mixing(chains: Chains) -> Iterator[str]:
     num_chains, num_draws = chains.accepted.shape
-    if num_draws < 10:
-        if num_chains * num_draws < _MIN_ESS:
-            yield f"{num_chains * num_draws} draws are too few to judge or to trust. {_GO_ON}."
-        return
+    if num_chains * num_draws < _MIN_ESS:
+        yield (
+            f"{num_chains * num_draws} draws are too few: estimates need an effective sample size "
+            f"(ESS) of at least {_MIN_ESS}. {_GO_ON}."
+        )
+    elif not chains.accepted.any():
+        yield "No proposal was accepted. Use a longer warm-up or a smaller step."
+    elif num_draws >= 10:
+        yield from _rhat_and_ess(chains)
+
+
+def _rhat_and_ess(chains: Chains) -> Iterator[str]:
+    num_chains, num_draws = chains.accepted.shape
     # Many chains, or long ones, are judged by a part of them.
     kept, stride = min(num_chains, 64), math.ceil(num_draws / 5000)
     labels, values = flatten({k: v[:kept, ::stride] for k, v in by_name(chains.samples).items()}, 2)

@@ -38,5 +38,6 @@ def progress_bar(run: Run, *, enabled: bool) -> Iterator[Callable[[], None]]:
     unit = " steps" if plan.max_evaluations is None else " evaluations"
     with tqdm(initial=done, total=total, unit=unit, dynamic_ncols=True, miniters=1) as bar:
         label()
+        bar.refresh()
         yield advance
         label()

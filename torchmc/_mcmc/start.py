@@ -16,9 +16,13 @@ _JITTER = 1e-3
 
 def first_of(starts: Any) -> tuple[Any, int]:
     """Return the first of a user's per-chain `starts`, and their number."""
-    if hasattr(starts, "keys") and len(starts):
-        parts = {name: first_of(starts[name]) for name in starts.keys()}  # noqa: SIM118
-        return {name: first for name, (first, _) in parts.items()}, next(iter(parts.values()))[1]
+    if not (hasattr(starts, "keys") and len(starts)):
+        return _first_row(starts)
+    parts = {name: _first_row(value) for name, value in dict(starts).items()}
+    return {name: first for name, (first, _) in parts.items()}, next(iter(parts.values()))[1]
+
+
+def _first_row(starts: Any) -> tuple[Any, int]:
     points = as_float_tensor("starts", starts)
     if points.ndim == 0 or len(points) == 0:
         raise ValueError(f"starts={starts!r} has no chain axis; pass one point per chain.")
