@@ -31,8 +31,12 @@ class Enumerate(EnumMessenger):
             super()._pyro_post_sample({**msg, "value": blank})  # type: ignore[arg-type]
 
 
-def sum_out(terms: Iterable[tuple[Message, Tensor]]) -> Tensor:
-    """Add the log densities of sites, summing over enumerated values inside their plates."""
+def sum_out(terms: Iterable[tuple[Message, Tensor]], depth: int) -> Tensor:
+    """Add the log densities of sites, summing over enumerated values inside their plates.
+
+    Args:
+        depth: How many axes lie to the right of the enumerated ones.
+    """
     terms, trace = list(terms), Trace()
     for site, _ in terms:
         trace.nodes[site["name"]] = site
@@ -40,13 +44,9 @@ def sum_out(terms: Iterable[tuple[Message, Tensor]]) -> Tensor:
     factors: OrderedDict[frozenset[str], list[Tensor]] = OrderedDict()
     for site, log_prob in terms:
         frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
-        try:
-            factor = packed.pack(log_prob, site["infer"]["_dim_to_symbol"])
-        except ValueError as error:
-            raise ValueError(
-                f"The site {site['name']!r} has a batch axis that no plate declares, so discrete "
-                "sites cannot be summed out. Put it in a pyro.plate, or use .to_event()."
-            ) from error
+        symbols = site["infer"]["_dim_to_symbol"]
+        undeclared = [axis for axis in range(-min(depth, log_prob.ndim), 0) if axis not in symbols]
+        factor = packed.pack(log_prob.sum(undeclared, True) if undeclared else log_prob, symbols)
         plates = frozenset(trace.plate_to_symbol[frame.name] for frame in frames)
         factors.setdefault(plates, []).append(factor)
     summed = set(trace.symbol_to_dim) - set(trace.plate_to_symbol.values())

@@ -2,11 +2,13 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
 import pyro
+import torch
 from pyro import poutine
 from pyro.distributions import ImproperUniform
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
@@ -15,14 +17,18 @@ from torch.distributions import Transform, constraints
 from torch.distributions.transforms import identity_transform
 
 from torchmc._kernels.base import Kernel
+from torchmc._mcmc.health import diagnose_sampler
 from torchmc._mcmc.sampler import bind_kernel
-from torchmc._pyro.chain import Chain, Draws
+from torchmc._pyro.chain import Chain
+from torchmc._pyro.density import PointDensity
+from torchmc._pyro.draws import DrawFile, DrawFolder
 from torchmc._pyro.sites import same_support
 from torchmc._pyro.space import ModelSpace
 from torchmc._pyro.survey import Start
 from torchmc._pyro.target import PyroTarget
 from torchmc._pyro.workers import GivenStarts, Params, chain_index, separate_stream
-from torchmc._targets.density import Density
+from torchmc._results.warning import SamplingWarning
+from torchmc._rng import own_stream
 
 
 class PyroKernel(MCMCKernel):
@@ -40,8 +46,7 @@ class PyroKernel(MCMCKernel):
         noisy: Whether the likelihood is a random, unbiased estimate.
         init_strategy: One of Pyro's, such as `init_to_value`, for the sites that `initial_params`
             leaves out.
-        keep_draws: Whether to keep a copy of the draws for `rescue`. Turn it off to let
-            `StreamingMCMC` run in constant memory.
+        keep_draws: Whether to copy the draws to a temporary file, for `rescue`.
 
     Attributes:
         transforms: For each site, the map from its values to those that hooks see.
@@ -70,21 +75,24 @@ class PyroKernel(MCMCKernel):
         if kernel is not None and not isinstance(kernel, Kernel):
             raise TypeError(f"kernel={kernel!r} is not a kernel; pass one such as KernelHMC().")
         self.model, self.kernel, self.potential_fn = model, kernel, potential_fn
-        self.noisy, self.init_strategy, self.keep_draws = noisy, init_strategy, keep_draws
+        self.noisy, self.init_strategy = noisy, init_strategy
         self.transforms: dict[str, Transform] | None = None
         self._home = os.getpid()
         self._given = GivenStarts()
         self._supports: dict[str, constraints.Constraint] = {}
         self._begin: Callable[[], Chain] | None = None
         self._chain: Chain | None = None
-        self._draws: list[Draws] = []
+        self._folder = DrawFolder() if keep_draws else None
+        self._file: DrawFile | None = None
 
     def __getstate__(self) -> bytes:
         # A spawned worker can then be given a closure, and shares no tensor with its siblings.
-        return cloudpickle.dumps(vars(self) | {"_begin": None, "_chain": None, "_draws": []})
+        return cloudpickle.dumps(vars(self) | {"_begin": None, "_chain": None, "_file": None})
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(cloudpickle.loads(state))
+        if chain_index(self._home) is None:  # a user's copy, which is a kernel of its own
+            self._home, self._folder = os.getpid(), self._folder and DrawFolder()
 
     @property
     def save_params(self) -> list[str]:
@@ -106,7 +114,7 @@ class PyroKernel(MCMCKernel):
     def initial_params(self, params: Params | None) -> None:
         self._given.add(params)
 
-    def setup(self, warmup_steps: int, /, *args: Any, **kwargs: Any) -> None:
+    def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         """Look at the model, and make ready a new chain with fresh tuning."""
         worker = chain_index(self._home)
         if worker is not None:
@@ -120,7 +128,8 @@ class PyroKernel(MCMCKernel):
             assert self.model is not None
             target = PyroTarget(functools.partial(self.model, *args, **kwargs), noisy=self.noisy)
         start = Start(given, "initial_params", free=True, strategy=self.init_strategy)
-        space = target._space_from(start)
+        with own_stream(torch.get_default_device()):
+            space = target._space_from(start)
         unknown = sorted(set(getattr(self, "save_params", ())) - set(space.sites))
         if unknown:
             raise ValueError(
@@ -128,7 +137,7 @@ class PyroKernel(MCMCKernel):
                 f"{list(space.sites)}. Use Predictive for deterministic sites."
             )
         self._publish_transforms(space, in_worker=worker is not None)
-        density = Density(target, space)
+        density = PointDensity(target, space)
         kernel = bind_kernel(self.kernel, density.traits)
         # The driver also calls this just for the transforms, so the chain begins only when asked.
         self._begin = functools.partial(Chain, density, kernel, start, warmup_steps)
@@ -153,10 +162,10 @@ class PyroKernel(MCMCKernel):
     def _current(self) -> Chain:
         if self._begin is not None:
             self._chain, self._begin = self._begin(), None
-            if self.keep_draws:
+            if self._folder is not None:
                 params = self._chain.params
                 saved = {name: params[name] for name in getattr(self, "save_params", params)}
-                self._draws.append(Draws(saved, self.transforms or {}))
+                self._file = self._folder.open(saved, self.transforms or {})
         if self._chain is None:
             raise RuntimeError("Call setup(warmup_steps, *args) first, as MCMC.run does.")
         return self._chain
@@ -164,42 +173,50 @@ class PyroKernel(MCMCKernel):
     def sample(self, params: Mapping[str, Tensor]) -> Params:
         """Make one step from `params`; the first `warmup_steps` of them tune the kernel."""
         chain = self._current()
-        recording = self.keep_draws and not chain.sampler.warming_up
+        warming_up = chain.sampler.warming_up
         try:
             chain.move_to(params)
             chain.step()
         except BaseException as error:
-            if self.keep_draws and os.getpid() == self._home:
+            if self._file is not None:
                 error.add_note("Pyro discards its draws now; PyroKernel.rescue() still has them.")
             raise
-        if recording:
-            self._draws[-1].append(chain.params)
+        if self._file is not None and not warming_up:
+            self._file.append(chain.params)
         return dict(chain.params)
 
     def rescue(self) -> list[dict[str, Tensor]]:
         """Return the draws that Pyro's driver discards after an exception or Ctrl-C.
 
         Returns:
-            For each chain that this kernel has begun in this process, oldest first, its constrained
-            draws after warm-up, `[draw, ...]` by site.
+            For each chain that this kernel has begun, here or in a worker and oldest first, its
+            constrained draws after warm-up, `[draw, ...]` by site.
         """
-        if not self.keep_draws:
+        if self._folder is None:
             raise RuntimeError("This kernel was made with keep_draws=False, and has kept none.")
-        return [draws.constrained() for draws in self._draws]
+        return self._folder.read()
 
     def logging(self) -> dict[str, str] | None:
         """What the progress bar shows."""
-        return self._chain and {"acc. rate": f"{self._chain.acceptance_rate:.3f}"}
+        chain = self._chain
+        return None if chain is None else {"acc. rate": f"{chain.acceptance_rate:.3f}"}
 
     def diagnostics(self) -> dict[str, Any]:
-        """The last chain's acceptance rate, its divergent draws and its runs of the model."""
+        """The last chain's acceptance rate, divergent draws, runs of the model and warnings.
+
+        The driver asks once, when a chain ends, so the warnings are also raised from here.
+        """
         chain = self._chain
         if chain is None:
             return {}
+        doubts = diagnose_sampler(chain.sampler, chain.state, chain.longest_stay, chain.num_steps)
+        for doubt in doubts:
+            warnings.warn(doubt, SamplingWarning, stacklevel=2)
         found = {
             "acceptance rate": chain.acceptance_rate,
             "divergences": list(chain.divergences),
             "model evaluations": chain.density.tally.num_evaluations,
+            "warnings": doubts,
         }
         # The driver files these beside the sites' statistics, and would overwrite a namesake's.
         return {key: value for key, value in found.items() if key not in chain.params}

@@ -8,24 +8,24 @@ from dataclasses import dataclass, field
 
 import torch
 from pyro.distributions import Delta
-from pyro.distributions.util import is_identically_one, scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import _Subsample
 from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
+from torchmc._distributions import map_tensors
 from torchmc._pyro.enumeration import Enumerate, sum_out
 from torchmc._pyro.sites import (
     Latent,
     Message,
     bijection,
-    bounded_log_prob,
-    is_plain_transformed,
     off_the_bounds,
     same_support,
+    score,
     support_of,
     unwrap,
+    weigh,
 )
 
 # Gives the unconstrained value of a latent site, from the site and its map to the support.
@@ -39,10 +39,12 @@ class Layout:
     Attributes:
         latents: The continuous latent sites, in the order in which the model reaches them.
         discrete: The names of the sites that are summed out.
-        plate_depth: How many axes the plates take.
+        plate_depth: How many axes the plates, and any other batch axes, take.
         reads: Whether latent values reach Python or NumPy.
         cuts: Whether latent values leave autograd's sight.
         improper: The sites from whose prior one cannot draw.
+        validating: The sites whose distribution was made with validation on, outside the model.
+        checked: The observed sites whose data lie within their bounds wherever the chain is.
     """
 
     latents: dict[str, Latent] = field(default_factory=dict)
@@ -51,6 +53,8 @@ class Layout:
     reads: bool = False
     cuts: bool = False
     improper: list[str] = field(default_factory=list)
+    validating: set[str] = field(default_factory=set)
+    checked: set[str] = field(default_factory=set)
 
 
 class _Stop(BaseException):
@@ -125,12 +129,17 @@ class Run(Messenger):
         if name in self._sites:
             raise ValueError(f"The model has two sites named {name!r}; give each its own name.")
         self._sites[name] = msg
+        if self._validates(msg):
+            fn = msg["fn"] = map_tensors(fn, lambda tensor: tensor, validate=False)
         if msg["value"] is None:
             self._supply(msg)
         elif "_enumerate_dim" in msg["infer"]:
             self._add_prior(msg, fn.log_prob(msg["value"]))
         elif self.scored:
             self._observe(msg)
+
+    def _validates(self, site: Message) -> bool:
+        return site["name"] in self.layout.validating
 
     def _supply(self, site: Message) -> None:
         name, fn = site["name"], site["fn"]
@@ -158,21 +167,22 @@ class Run(Messenger):
                 f"The support of the site {name!r} depends on a discrete site that is summed out. "
                 "Draw it on a fixed support, and rescale it in the model."
             )
-        value = self.values[name] = value.to(latent.dtype)
+        if value.dtype != latent.dtype:
+            value = value.to(latent.dtype)
+        self.values[name] = value
         if name == self.last:
             self._stop()
         if transform is not identity_transform:
-            inside = off_the_bounds(support, value)
             if self.batched:
+                inside = torch.as_tensor(off_the_bounds(support, value))
                 self._inside.append(inside)
                 value = torch.where(inside, value, transform(torch.zeros_like(free)).to(value))
-            elif not inside:
+            elif not off_the_bounds(support, value if value.ndim else value.item()):
                 self._stop()
         # The model may change its value in place, and `free` is a view of the chain's state.
         site["value"] = value.clone()
         if self.scored:
-            plain = is_plain_transformed(unwrap(fn))
-            self._add_prior(site, bounded_log_prob(site) if plain else fn.log_prob(value))
+            self._add_prior(site, score(site, check=latent.overstated))
 
     def _stop(self) -> None:
         self.stopped = True
@@ -180,15 +190,15 @@ class Run(Messenger):
 
     def _add_prior(self, site: Message, log_prob: Tensor) -> None:
         mask, scale = site["mask"], site["scale"]
-        prior = scale_and_mask(log_prob, mask=mask)
-        if not is_identically_one(scale):
+        prior = weigh(log_prob, 1.0, mask)
+        if isinstance(scale, Tensor) or scale != 1:
             # The prior stays the distribution that is drawn from, as tempering needs.
             self._likelihoods.append((site, prior * (scale - 1)))
         twin = self.observed_twin(site)
         if twin is not None:
             # Entries that `obs_mask` marks as observed are never used. Pyro leaves them with no
             # density, to drift without limit; under their prior they stay in place.
-            prior = prior + scale_and_mask(log_prob, mask=twin["mask"])
+            prior = prior + weigh(log_prob, 1.0, twin["mask"])
         self._priors.append((site, prior))
 
     def observed_twin(self, site: Message) -> Message:
@@ -201,16 +211,17 @@ class Run(Messenger):
     def _observe(self, site: Message) -> None:
         if not isinstance(site["value"], Tensor):
             site["value"] = torch.as_tensor(site["value"])
-        log_prob = scale_and_mask(bounded_log_prob(site), site["scale"], site["mask"])
-        self._likelihoods.append((site, log_prob))
+        log_prob = score(site, check=site["name"] not in self.layout.checked)
+        self._likelihoods.append((site, weigh(log_prob, site["scale"], site["mask"])))
 
     def densities(self, like: Tensor, *, jacobian: bool) -> tuple[Tensor, Tensor]:
         """Return the log prior and the log likelihood, as scalars."""
         if self.stopped:
             return like.new_full((), -math.inf), like.new_full((), -math.inf)
         if self.layout.discrete:
-            log_prior = sum_out(self._priors)
-            log_likelihood = sum_out(self._priors + self._likelihoods) - log_prior
+            depth = self.layout.plate_depth
+            log_prior = sum_out(self._priors, depth)
+            log_likelihood = sum_out(self._priors + self._likelihoods, depth) - log_prior
         else:
             log_prior = _total([term for _, term in self._priors], like)
             log_likelihood = _total([term for _, term in self._likelihoods], like)

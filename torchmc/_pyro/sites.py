@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pyro.distributions import MaskedDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Transform, biject_to, constraints
@@ -18,6 +19,8 @@ from torchmc._space import base_constraint
 # Pyro's messages are typed as dicts whose every entry is optional.
 Message = Any
 
+_WRAPPERS = (dist.Independent, MaskedDistribution, ExpandedDistribution)
+
 
 @dataclass(frozen=True)
 class Latent:
@@ -27,6 +30,7 @@ class Latent:
         transform: From unconstrained to constrained.
         moving: Whether the support depends on other sites. If so, `support` and `transform` are
             only those of the first run.
+        overstated: Whether the declared support may be larger than the true one.
     """
 
     shape: torch.Size
@@ -35,6 +39,7 @@ class Latent:
     support: Constraint
     transform: Transform
     moving: bool = False
+    overstated: bool = False
 
     @property
     def free_shape(self) -> torch.Size:
@@ -63,7 +68,7 @@ def bijection(name: str, support: Constraint) -> Transform:
             f"torch has no map from real vectors onto {support}, the support of the site "
             f"{name!r}. Reparameterise the site."
         ) from error
-    parts = getattr(transform, "parts", ())
+    parts: list[Transform] = getattr(transform, "parts", [])
     # torch follows `exp` by `0 + 1 * x` for positive values, which triples the cost.
     if len(parts) == 2 and all(type(p) is float for p in parameters_of(support)):
         head, tail = parts
@@ -95,18 +100,19 @@ def same_support(first: Constraint, second: Constraint) -> bool:
     )
 
 
-def off_the_bounds(support: Constraint, value: Tensor) -> Tensor:
+def off_the_bounds(support: Constraint, value: Tensor | float) -> Tensor | bool:
     """Whether a transformed value is inside its support, and has not rounded onto its edge."""
     base = base_constraint(support)
     lower, upper = getattr(base, "lower_bound", -math.inf), getattr(base, "upper_bound", math.inf)
     if base is constraints.simplex:
         lower = 0.0
-    return ((value > lower) & (value < upper)).all()
+    inside = (value > lower) & (value < upper)
+    return inside.all() if isinstance(inside, Tensor) else inside
 
 
 def unwrap(fn: Any) -> Any:
     """Strip the wrappers that only reshape or mask a distribution."""
-    while isinstance(fn, dist.Independent | MaskedDistribution | ExpandedDistribution):
+    while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
 
@@ -127,11 +133,11 @@ def beyond_bounds(fn: Any, value: Tensor) -> Tensor | None:
     Without validation, torch scores such values by a formula that does not hold there. Only bounds
     are checked: fractional counts and soft labels are in common use, and score sensibly.
     """
-    if isinstance(fn, dist.Independent | MaskedDistribution | ExpandedDistribution):
+    if isinstance(fn, _WRAPPERS):
         beyond = beyond_bounds(fn.base_dist, value)
         if beyond is not None and isinstance(fn, MaskedDistribution):
             return beyond & fn._mask
-        return _any_last(beyond, fn.event_dim - fn.base_dist.event_dim)
+        return _any_last(beyond, len(fn.event_shape) - len(fn.base_dist.event_shape))
     if is_plain_transformed(fn):
         for transform in reversed(fn.transforms):
             value = transform.inv(value)
@@ -158,9 +164,15 @@ def _any_last(mask: Tensor | None, count: int) -> Tensor | None:
     return mask if mask is None or count <= 0 else mask.flatten(-count).any(-1)
 
 
-def bounded_log_prob(site: Message) -> Tensor:
-    """The site's log density by batch entry, before masks and scales; `-inf` beyond its bounds."""
+def weigh(log_prob: Tensor, scale: Any, mask: Any) -> Tensor:
+    """Apply a site's scale and mask; Pyro's function is slow to find that there are none."""
+    plain = mask is None and isinstance(scale, float) and scale == 1
+    return log_prob if plain else scale_and_mask(log_prob, scale, mask)
+
+
+def score(site: Message, *, check: bool) -> Tensor:
+    """The site's log density before masks and scales; with `check`, `-inf` beyond its bounds."""
     fn, value = site["fn"], site["value"]
     log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
-    beyond = beyond_bounds(fn, value)
+    beyond = beyond_bounds(fn, value) if check else None
     return log_prob if beyond is None else torch.where(beyond, -math.inf, log_prob)

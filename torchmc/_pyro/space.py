@@ -2,21 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import pyro
 import torch
 from pyro.distributions import ImproperUniform
 from torch import Tensor
-from torch.distributions import Transform, constraints
+from torch.distributions import Distribution, Transform, constraints
 from torch.overrides import TorchFunctionMode
 
 from torchmc._pyro.run import Choose, Run, replay
 from torchmc._pyro.sites import Message, parameters_of
 from torchmc._pyro.survey import Start, Survey, check_inside, find_moving
-from torchmc._rng import seeded
+from torchmc._rng import own_stream, seeded
 from torchmc._space import Site, Space, Values, base_constraint, by_name
 
 # Maps one row, and whether it runs under vmap, to some tensors.
@@ -80,23 +81,40 @@ class ModelSpace(Space):
         columns = slice(self.dim, self.dim + latent.free_shape.numel())
         # A site has no prior of its own, since it may depend on others. This one holds its support.
         flat = ImproperUniform(constraints.real if latent.moving else latent.support, (), part)
-        return Site(latent.shape, latent.free_shape, latent.transform, columns, flat)
+        transform = _NoFixedMap(name) if latent.moving else latent.transform
+        return Site(latent.shape, latent.free_shape, transform, columns, flat)
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self) -> AbstractContextManager[Any]:
+        """The setting in which the model runs, at no cost if it holds already."""
+        if self._default_device is None and not Distribution._validate_args:
+            return nullcontext()
+        stack = ExitStack()
         # Validation would raise where a proposal should be rejected, and it defeats vmap.
-        with pyro.validation_enabled(False), self._default_device or nullcontext():
-            yield
+        stack.enter_context(pyro.validation_enabled(False))
+        stack.enter_context(self._default_device or nullcontext())
+        return stack
 
     def take_runs(self) -> int:
         """How many runs of the model have not been reported yet; under vmap, one for each row."""
         runs, self._runs = self._runs, 0
         return runs
 
+    def views(self, row: Tensor) -> dict[str, Tensor]:
+        """Each site's part of `row` `[D]`, in its unconstrained shape."""
+        return {
+            name: row[site.columns].view(site.free_shape)
+            if site.free_shape
+            else row[site.columns.start]
+            for name, site in self.sites.items()
+        }
+
     def split(self, row: Tensor) -> dict[str, Tensor]:
-        """The unconstrained value of each site, in the site's dtype, from `row` `[..., D]`."""
+        """The unconstrained value of each site, in the site's dtype, from `row` `[D]`."""
         latents = self.layout.latents
-        return {name: site.free(row).to(latents[name].dtype) for name, site in self.sites.items()}
+        return {
+            name: part if part.dtype == latents[name].dtype else part.to(latents[name].dtype)
+            for name, part in self.views(row).items()
+        }
 
     def join(self, free: Mapping[str, Tensor]) -> Tensor:
         """`[D]`, from unconstrained values. Sites that a run did not reach are zero."""
@@ -144,38 +162,57 @@ class ModelSpace(Space):
                 raise RuntimeError("Noise from outside torch would be shared by all rows.")
             self._runs += 1
 
+    def density(self, row: Tensor) -> tuple[Tensor, Tensor]:
+        """The log prior and the log likelihood of one finite point `[D]`, unchecked."""
+        self._runs += 1
+        with self._running(), own_stream(self.device):
+            return self.run(replay(self.split(row))).densities(row, jacobian=True)
+
     def densities(self, position: Tensor, *, jacobian: bool = True) -> tuple[Tensor, Tensor]:
         """The log prior and the log likelihood, each `[C]`, of `position` `[C, D]`."""
 
-        def score(row: Tensor, batched: bool) -> tuple[Tensor, Tensor]:
+        def evaluate(row: Tensor, batched: bool) -> tuple[Tensor, Tensor]:
             run = self.run(replay(self.split(row)), batched=batched)
             return run.densities(row, jacobian=jacobian)
 
         # A proposal that has overflowed is outside every support, the real line included.
         finite = position.nan_to_num(0.0, 0.0, 0.0)
-        log_prior, log_likelihood = self._map("density", score, finite)
+        with own_stream(self.device):
+            log_prior, log_likelihood = self._map("density", evaluate, finite)
         log_prior = log_prior.to(position).nan_to_num(-math.inf, -math.inf, -math.inf)
         log_prior = torch.where((finite == position).all(1), log_prior, -math.inf)
         return log_prior, log_likelihood.to(position)
 
     def log_prior(self, position: Tensor, *, jacobian: bool = True) -> tuple[Values, Tensor]:
-        return self.constrain(position), self.densities(position, jacobian=jacobian)[0]
+        with torch.no_grad(), seeded(0, self.device):
+            return self.constrain(position), self.densities(position, jacobian=jacobian)[0]
 
     @torch.no_grad()
     def sample_prior(self, count: int) -> Tensor:
         if self.layout.improper:
             raise NotImplementedError(f"{self.layout.improper[0]!r} has a flat or masked prior")
 
+        # The sites draw from a stream apart from the model's, in case the model reseeds its own.
+        with own_stream(self.device):
+            stream = torch.get_rng_state()
+
         def draw(zero: Tensor, batched: bool) -> tuple[Tensor]:
             def choose(site: Message, transform: Transform) -> Tensor:
+                nonlocal stream
+                models = torch.get_rng_state()
+                torch.set_rng_state(stream)
                 with _NoisePerRow(zero) if batched else nullcontext():
                     value = site["fn"].sample()
+                stream = torch.get_rng_state()
+                torch.set_rng_state(models)
                 free = transform.inv(value.to(self.layout.latents[site["name"]].dtype))
                 return free.clamp(-_HUGE, _HUGE)
 
             return (self.join(self.run(choose, batched=batched, scored=False).free),)
 
-        return self._map("prior", draw, self.first.new_zeros(count))[0]
+        with own_stream(self.device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return self._map("prior", draw, self.first.new_zeros(count))[0]
 
     @torch.no_grad()
     def draw_start(self, start: Start) -> Tensor:
@@ -185,15 +222,14 @@ class ModelSpace(Space):
             return start.choose(site, self.layout.latents[site["name"]], transform)
 
         self._runs += 1
-        with self._running():
+        with self._running(), own_stream(self.device):
             return self.join(self.run(choose, scored=False).free)
 
     def constrain(self, position: Tensor) -> dict[str, Tensor]:
-        latents = self.layout.latents
-        values = {
-            name: latents[name].transform(free).to(free.dtype)
-            for name, free in self.split(position).items()
-        }
+        values = {}
+        for name, site in self.sites.items():
+            latent = self.layout.latents[name]
+            values[name] = latent.transform(site.free(position).to(latent.dtype)).to(latent.dtype)
         if self.moving and position.numel():
             values.update(self.moving_values(position))
         return values
@@ -233,11 +269,9 @@ class ModelSpace(Space):
                 self.run(functools.partial(choose, index), scored=False, last=self.moving[-1])
                 for index in range(len(parts[self.moving[0]]))
             ]
-        position = super().unconstrain(parts)
-        for name in self.moving:
-            column = [self.join(run.free)[self.sites[name].columns] for run in runs]
-            position[:, self.sites[name].columns] = torch.stack(column)
-        return position
+        rest = {k: s.transform.inv(parts[k]) for k, s in latents.items() if not s.moving}
+        rows = [{k: v[i] for k, v in rest.items()} | run.free for i, run in enumerate(runs)]
+        return torch.stack([self.join(row) for row in rows])
 
 
 # Stands for the infinite image of a prior draw that has rounded onto a bound.
@@ -247,6 +281,22 @@ _HUGE = 1e30
 def _could_move(support: constraints.Constraint) -> bool:
     shared = (constraints.positive, constraints.nonnegative, constraints.unit_interval)
     return base_constraint(support) not in shared and bool(parameters_of(support))
+
+
+class _NoFixedMap(Transform):
+    """Stands for the map of a site whose support depends on others, and refuses to be used."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def _call(self, x: Tensor) -> Tensor:
+        raise ValueError(
+            f"The support of {self.name!r} depends on other sites, so it cannot take a proposal "
+            "over constrained values. Move it with a kernel such as KernelHMC or RandomWalk."
+        )
+
+    _inverse = _call
 
 
 class _NoisePerRow(TorchFunctionMode):

@@ -127,7 +127,9 @@ class Survey(Run):
                 f"are {sorted(layout.latents)}."
             )
         frames = [frame for site in self._sites.values() for frame in site["cond_indep_stack"]]
-        depth = max((-frame.dim for frame in frames if frame.vectorized), default=0)
+        depths = [-frame.dim for frame in frames if frame.vectorized]
+        # Batch axes that no plate declares must be kept clear of enumeration too.
+        depth = max(depths + [term.ndim for _, term in self._priors + self._likelihoods])
         return replace(layout, plate_depth=depth, reads=self.watch.reads, cuts=self.watch.cuts)
 
     @property
@@ -141,6 +143,14 @@ class Survey(Run):
         self.watch.mark(free)
         return free
 
+    def _validates(self, site: Message) -> bool:
+        fn = site["fn"]
+        while fn is not None and not getattr(fn, "_validate_args", False):
+            fn = getattr(fn, "base_dist", None)
+        if fn is not None:
+            self.layout.validating.add(site["name"])
+        return fn is not None
+
     def _supply(self, site: Message) -> None:
         name, fn = site["name"], site["fn"]
         if not isinstance(fn, Distribution):
@@ -151,8 +161,11 @@ class Survey(Run):
         if isinstance(unwrap(fn), Delta):
             return
         with self.watch.paused():
+            if is_masked(site) and self.observed_twin(site) is None:
+                self.layout.improper.append(name)
             if fn.has_enumerate_support:
                 self.layout.discrete.append(name)
+                _check_declared(site)
                 site["value"] = fn.sample()
                 self.watch.mark(site["value"])
                 return
@@ -170,8 +183,6 @@ class Survey(Run):
         given = self.start.values.get(name)
         try:
             like = fn.sample()
-            if is_masked(site) and self.observed_twin(site) is None:
-                self.layout.improper.append(name)
         except NotImplementedError:
             like = torch.empty(0) if given is None else as_float_tensor(name, given)
             self.layout.improper.append(name)
@@ -184,22 +195,39 @@ class Survey(Run):
             support = map_tensors(support, Tensor.detach)
         shape = fn.batch_shape + fn.event_shape
         transform = bijection(name, support)
-        return Latent(shape, self.dtype or dtype, self.device or device, support, transform, moving)
+        dtype, device = self.dtype or dtype, self.device or device
+        overstated = is_plain_transformed(unwrap(fn))
+        return Latent(shape, dtype, device, support, transform, moving, overstated)
 
     def _observe(self, site: Message) -> None:
         super()._observe(site)
         with self.watch.paused():
             fn, value = site["fn"], site["value"]
+            # Whatever may depend on the latent values must be checked at each point.
+            if self.watch.reads or is_plain_transformed(unwrap(fn)):
+                return
             beyond = beyond_bounds(fn, value)
-            if beyond is None or self.watch.reads or is_plain_transformed(unwrap(fn)):
-                return
-            # Whatever depends on the latent values may fit at another point.
-            if self.watch.is_derived([value, site["mask"], parameters_of(fn.support)]):
-                return
-            if (beyond if site["mask"] is None else beyond & site["mask"]).any():
-                raise ValueError(
-                    f"The data of the site {site['name']!r} lie outside its support, {fn.support}."
-                )
+            if beyond is not None and site["mask"] is not None:
+                beyond = beyond & site["mask"]
+            if beyond is not None:
+                if self.watch.is_derived([value, site["mask"], parameters_of(fn.support)]):
+                    return
+                if beyond.any():
+                    raise ValueError(
+                        f"The data of the site {site['name']!r} lie outside its support, "
+                        f"{fn.support}."
+                    )
+            self.layout.checked.add(site["name"])
+
+
+def _check_declared(site: Message) -> None:
+    declared = {frame.dim for frame in site["cond_indep_stack"]}
+    shape = site["fn"].batch_shape
+    if any(shape[axis] > 1 and axis not in declared for axis in range(-len(shape), 0)):
+        raise ValueError(
+            f"The discrete site {site['name']!r} has a batch axis that no plate declares, so it "
+            "cannot be summed out. Put it in a pyro.plate."
+        )
 
 
 def find_moving(first: Layout, second: Layout) -> Layout:

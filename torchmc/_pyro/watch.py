@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _BRANCHES = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = {"item", "numpy", "tolist", "__array__", "__float__", "__int__", "__index__", "__dlpack__"}
+_SHAPED_LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _PRINTS = {"__repr__", "__format__"}
 
 
@@ -64,7 +65,12 @@ class Watch(TorchFunctionMode):
         self.reads |= copies or name in _BRANCHES | _READS | _PRINTS
         if copies or name in _READS or name in ("detach", "data"):
             self.cuts |= not _inside_custom_function()
-        self.mark([result, args[0]] if name == "__setitem__" else result)
+        if name == "__setitem__":
+            self.mark(args[0])
+        elif name == "broadcast_tensors":
+            self.mark([new for old, new in zip(args, result, strict=False) if self.is_derived(old)])
+        elif name not in _SHAPED_LIKE or self.is_derived(args[:1]):
+            self.mark(result)
         return result
 
 
