@@ -12,7 +12,7 @@ from torchmc.gp import GPClassification, load_glass
 
 __all__: list[str] = []
 
-_EVALUATIONS = 12_000
+_EVALUATIONS = 8_000
 _QUICK_EVALUATIONS = 600
 _MEASUREMENTS = (
     "refractive index",
