@@ -1,0 +1,139 @@
+"""Approximate Bayesian computation: a likelihood estimated by simulating data."""
+
+import copy
+import math
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchmc._checks import as_float_tensor, check_int
+from torchmc._space import Prior, Values
+from torchmc._targets.blackbox import BlackBox, _takes_rng
+from torchmc._targets.target import Target
+
+
+def abc_target(
+    simulator: Callable[[Any], Any],
+    observed: Any,
+    prior: Prior | None = None,
+    *,
+    bandwidth: Any,
+    summary: Callable[[Any], Any] | None = None,
+    num_simulations: int = 10,
+    batched: bool = False,
+    executor: Executor | None = None,
+    reject_on: tuple[type[Exception], ...] = (),
+) -> Target:
+    """The ABC posterior of a model that can only be simulated.
+
+    Each evaluation averages `N(summary(observed); summary(simulated), bandwidth^2)` over fresh
+    simulations. Chains are exact for the model in which the summaries carry that extra noise, so
+    `bandwidth` is the only approximation.
+
+    Args:
+        simulator: From one point as NumPy to one data set. As in `BlackBox`, it may take `rng`.
+        observed: The real data set.
+        prior: A `Distribution` or a dict of them.
+        bandwidth: A standard deviation, or one for each summary.
+        summary: From a data set to its summary statistics. By default, the data themselves.
+        num_simulations: Per evaluation. More make the estimate less noisy, and change nothing else.
+        batched: Whether `simulator` and `summary` are written in torch, with a leading axis over
+            simulations. They are then called once a step, on the prior's device.
+        executor: As in `BlackBox`.
+        reject_on: As in `BlackBox`; a simulation that raises one of these counts as a miss.
+
+    Example:
+        >>> def simulate(mean):
+        ...     return np.random.normal(mean, 1.0, size=20)
+        >>> target = abc_target(simulate, data, Normal(0.0, 5.0), summary=np.mean, bandwidth=0.1)
+    """
+    if not callable(simulator):
+        raise TypeError(f"simulator={simulator!r} is not callable; pass a function of the values.")
+    if batched and (executor is not None or reject_on):
+        raise ValueError("executor and reject_on are for NumPy simulators; drop batched=True.")
+    count = check_int("num_simulations", num_simulations)
+    summary = summary or _unchanged
+    if batched:
+        statistics = summary(as_float_tensor("observed", observed)[None])[0]
+        estimate = _BatchedEstimate(simulator, summary, _Similarity(statistics, bandwidth), count)
+        return Target(estimate, prior, noisy=True)
+    similarity = _Similarity(summary(observed), bandwidth).cpu()
+    fn = _Estimate(simulator, summary, similarity, count, reject_on)
+    return BlackBox(fn, prior, noisy=True, executor=executor)
+
+
+def _unchanged(data: Any) -> Any:
+    return data
+
+
+class _Similarity(nn.Module):
+    """From summaries `[N, ...]` to their Gaussian log similarity `[N]` to the observed ones."""
+
+    observed: Tensor
+    bandwidth: Tensor
+
+    def __init__(self, observed: Any, bandwidth: Any) -> None:
+        super().__init__()
+        observed = as_float_tensor("The summary of observed", observed).flatten()
+        widths = as_float_tensor("bandwidth", bandwidth).to(observed).flatten()
+        if not observed.isfinite().all():
+            raise ValueError("The summary of observed holds NaN or infinity.")
+        if len(widths) not in (1, len(observed)) or not widths.log().isfinite().all():
+            raise ValueError(
+                f"bandwidth={bandwidth!r} must be a positive number, or one for each of the "
+                f"{len(observed)} summaries."
+            )
+        self.register_buffer("observed", observed)
+        self.register_buffer("bandwidth", widths.expand_as(observed).clone())
+
+    def forward(self, summaries: Tensor) -> Tensor:
+        summaries = summaries.reshape(len(summaries), -1)
+        if summaries.shape[1] != len(self.observed):
+            raise ValueError(
+                f"A simulation has {summaries.shape[1]} summaries, and the observed data have "
+                f"{len(self.observed)}."
+            )
+        squares = ((summaries - self.observed) / self.bandwidth).square()
+        return -(0.5 * (squares + math.log(2 * math.pi)) + self.bandwidth.log()).sum(1)
+
+
+class _Estimate:
+    """The log estimate at one point. It is a class so that process pools can pickle it."""
+
+    def __init__(
+        self, simulator: Any, summary: Any, similarity: _Similarity, count: int, reject_on: Any
+    ) -> None:
+        self.simulator, self.summary, self.similarity = simulator, summary, similarity
+        self.count, self.reject_on = count, reject_on
+        self.takes_rng = _takes_rng(simulator, True)
+
+    def __call__(self, point: Any, rng: Any) -> float:
+        options = {"rng": rng} if self.takes_rng else {}
+        summaries = []
+        for _ in range(self.count):
+            with suppress(self.reject_on):
+                statistics = self.summary(self.simulator(copy.deepcopy(point), **options))
+                summaries.append(as_float_tensor("A simulation's summary", statistics).cpu())
+        if not summaries:
+            return -math.inf
+        return self.similarity(torch.stack(summaries)).logsumexp(0).item() - math.log(self.count)
+
+
+class _BatchedEstimate(nn.Module):
+    def __init__(self, simulator: Any, summary: Any, similarity: _Similarity, count: int) -> None:
+        super().__init__()
+        self.simulator, self.summary, self.similarity = simulator, summary, similarity
+        self.count = count
+
+    def forward(self, values: Values) -> Tensor:
+        if isinstance(values, dict):
+            values = {k: v.repeat_interleave(self.count, 0) for k, v in values.items()}
+        else:
+            values = values.repeat_interleave(self.count, 0)
+        summaries = self.summary(self.simulator(values))
+        log_similarity = self.similarity.to(summaries.device)(summaries)
+        return log_similarity.view(-1, self.count).logsumexp(1) - math.log(self.count)
