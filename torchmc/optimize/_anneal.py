@@ -16,6 +16,7 @@ from torchmc._space import Space
 from torchmc._state import State, take
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, Terms
+from torchmc._weights import systematic
 from torchmc.optimize._cooling import Cooling
 from torchmc.optimize._jumps import Jumps
 from torchmc.optimize._problem import Objective
@@ -35,7 +36,7 @@ def anneal(
     schedule: str | Callable[[float], float] = "adaptive",
     initial_temperature: float | None = None,
     final_temperature: float | None = None,
-    num_chains: int = 64,
+    num_chains: int = 128,
     num_steps: int | None = None,
     polish: bool | str = True,
     record_path: bool = False,
@@ -59,7 +60,7 @@ def anneal(
         final_temperature: where the even schedules end: by default 1e-6 of the initial one, or
             1e-3 for `"inverse"`. For `"adaptive"` and `"logarithmic"` it is a floor.
         num_chains: the points that `f` sees in each step.
-        num_steps: by default, 200 per coordinate and at least 500.
+        num_steps: by default, 120 per coordinate and at least 300.
         polish: refine the best points with `minimize`; a string names its method.
         record_path: keep the best point so far after each stage, as `path`.
         seed: makes the search repeatable, and leaves the global random state alone.
@@ -83,7 +84,7 @@ def sampling_search(
     bounds: Any,
     temperature: float = 1.0,
     kernel: Kernel | None = None,
-    num_chains: int = 64,
+    num_chains: int = 128,
     num_steps: int | None = None,
     polish: bool | str = False,
     seed: int | None = None,
@@ -129,7 +130,10 @@ def _walk(
     landscape = _Landscape(search)
     dim = len(landscape.lower)
     num_chains = check_int("num_chains", num_chains, minimum=2)
-    num_steps = check_int("num_steps", max(500, 200 * dim) if num_steps is None else num_steps)
+    num_steps = check_int("num_steps", max(300, 120 * dim) if num_steps is None else num_steps)
+    if dim == 0:
+        search(search.box.lower[None])
+        return 0, search.points
     density = Density(landscape, landscape._space(landscape.lower))
     if kernel is None:
         kernel = Jumps(landscape.lower, landscape.upper)
@@ -168,7 +172,5 @@ def _cool(state: State, beta: float) -> State:
     score = state.log_likelihood.double()
     log_weights = (beta - state.beta.double()) * (score - score.max())
     weights = torch.where(score.isfinite(), log_weights, -math.inf).softmax(0)
-    count = len(weights)
-    marks = (torch.arange(count).to(weights) + torch.rand_like(weights[0])) / count
-    index = torch.searchsorted(weights.cumsum(0), marks).clamp(max=count - 1)
+    index = systematic(weights, len(weights))
     return replace(take(state, index), beta=torch.full_like(state.beta, beta))

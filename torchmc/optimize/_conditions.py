@@ -30,6 +30,12 @@ def excess(problem: Problem, point: Point) -> Tensor:
     return point.cons.sign() * (point.cons.abs() - rounding).clamp(min=0)
 
 
+def is_roughly_feasible(problem: Problem, point: Point, tolerance: float) -> Tensor:
+    """Judge violations relative to the size of x, as suits a point on its way to infinity."""
+    size = (point.jac * point.x[:, None]).abs().sum(2).nan_to_num(0, 0, 0)
+    return largest(problem.violations(point.cons) / magnitude(size)) <= tolerance**0.5
+
+
 def first_order_errors(
     problem: Problem, point: Point, multipliers: Tensor, floor: Tensor | float = 1.0
 ) -> Errors:

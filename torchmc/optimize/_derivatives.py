@@ -1,11 +1,16 @@
 """Values, Jacobians and Hessians of a user's function, for a batch of points."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchmc._box import CHUNK_SIZE, Box
+
+# Batching backward passes saves overhead and costs memory: the most points times passes at once.
+_MAX_BATCH = 2**13
 
 
 class Function:
@@ -95,16 +100,19 @@ class Function:
 
 def _jacobian(out: Tensor, leaf: Tensor) -> Tensor | None:
     """Differentiate each column of `out`, or return None if no graph leads to `leaf`."""
-    if not out.requires_grad:
+    if not (out.requires_grad and out.shape[1]):
         return None
-    rows = []
-    for k in range(out.shape[1]):
-        # Points do not interact, so the gradient of the sum holds the gradient of each.
-        (row,) = torch.autograd.grad(out[:, k].sum(), leaf, retain_graph=True, allow_unused=True)
-        if row is None:
-            return None
-        rows.append(row)
-    return torch.stack(rows, 1) if rows else None
+    # Points do not interact, so one pass gives a row of the Jacobian at all of them.
+    pull_back = partial(torch.autograd.grad, out, leaf, retain_graph=True, allow_unused=True)
+    seeds = torch.eye(out.shape[1]).to(out)[:, None].expand(-1, len(out), -1)
+    passes = min(16, len(seeds), _MAX_BATCH // max(len(out), 1))
+    if passes > 2:
+        # Not every backward function can be batched; the loop below meets any other error again.
+        with suppress(RuntimeError):
+            blocks = [pull_back(part, is_grads_batched=True)[0] for part in seeds.split(passes)]
+            return None if blocks[0] is None else torch.cat(blocks).transpose(0, 1)
+    rows = [pull_back(seed)[0] for seed in seeds]
+    return None if rows[0] is None else torch.stack(rows, 1)
 
 
 def _lacks_derivative(error: RuntimeError) -> bool:

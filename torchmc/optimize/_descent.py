@@ -16,41 +16,53 @@ def descend(
     run: Run, rows: Tensor, merit: Merit, direction: Direction, aim: Tensor | None = None
 ) -> None:
     """Move `rows` downhill until the projected gradient is below `aim` `[B]`, or progress ends."""
-    if not len(rows):
-        return
-    box = run.problem.box
     aim = run.aim * run.floor if aim is None else aim
-    at = merit.at(run.x[rows], rows)
-    best_error = torch.full_like(run.floor, torch.inf)
-    idle = torch.zeros_like(run.iterations)
-    going = (at.value + at.grad.sum(1)).isfinite()
-    while True:
-        going &= run.has_budget(rows) & ~run.diverged(rows, at.value) & (idle[rows] < _PATIENCE)
-        if not going.all():
-            rows, at = rows[going], at[going]
+    while len(rows):
+        rows = _until_flat(run, rows, merit, direction, aim)
         if not len(rows):
             return
-        scale = magnitude(at.x)
-        room = torch.where(at.grad > 0, at.x - box.lower, box.upper - at.x) / scale
-        # Weighing by the size of x keeps a slow fall such as -log(x) from passing as flat.
-        error = largest(at.grad * scale * (room > 0))
+        # Looking for saddles only now costs one Hessian for all starts.
+        at = merit.at(run.x[rows], rows)
+        step = direction.escape(at, _free(run, at, aim[rows])[0])
+        new, moved = _line_search(run, rows, merit, at, step, escaping=True)
+        rows = rows[moved]
+        run.advance(rows, new.x[moved])
+
+
+def _free(run: Run, at: Iterate, aim: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the coordinates that no bound holds, and the size of the projected gradient."""
+    box, scale = run.problem.box, magnitude(at.x)
+    room = torch.where(at.grad > 0, at.x - box.lower, box.upper - at.x) / scale
+    # Weighing by the size of x keeps a slow fall such as -log(x) from passing as flat.
+    slopes = at.grad.abs() * scale
+    error = largest(slopes * (room > 0))
+    # Holding coordinates that are about to meet a bound prevents zigzags (Bertsekas).
+    near = torch.minimum(error[:, None], 1e-6 * ((box.upper - box.lower) / scale).clamp(max=1))
+    return ((room > near) | (slopes <= aim[:, None])) & (box.upper > box.lower), error
+
+
+def _until_flat(run: Run, rows: Tensor, merit: Merit, direction: Direction, aim: Tensor) -> Tensor:
+    """Descend, and return the rows that stopped because their gradient vanished."""
+    box, at = run.problem.box, merit.at(run.x[rows], rows)
+    best_error = torch.full_like(run.floor, torch.inf)
+    idle, flat = torch.zeros_like(run.iterations), []
+    going = (at.value + at.grad.sum(1)).isfinite()
+    while True:
+        free, error = _free(run, at, aim[rows])
         idle[rows] *= error > 0.9 * best_error[rows]
         best_error[rows] = torch.minimum(best_error[rows], error)
-        # Holding coordinates that are about to meet a bound prevents zigzags (Bertsekas).
-        near = torch.minimum(error[:, None], 1e-6 * ((box.upper - box.lower) / scale).clamp(max=1))
-        free = (room > near) | (at.grad.abs() * scale <= aim[rows, None])
-        free &= box.upper > box.lower
-        flat = error <= aim[rows]
-        step = torch.zeros_like(at.x)
-        if flat.any():
-            step[flat] = direction.escape(at[flat], free[flat])
-        if not flat.all():
-            step[~flat] = direction.propose(at[~flat], free[~flat], rows[~flat])
-        step = torch.where(room > 0, step, step * free).nan_to_num(0, 0, 0)
-        step = torch.where(free, step, step.clamp(-scale, scale))
-        step = step * (_LONGEST_STEP / largest(step / scale)).clamp(max=1)[:, None]
+        going &= run.has_budget(rows) & ~run.diverged(rows, at.value)
+        flat.append(rows[going & (error <= aim[rows])])
+        going &= (error > aim[rows]) & (idle[rows] < _PATIENCE)
+        if not going.all():
+            rows, at, free = rows[going], at[going], free[going]
+        if not len(rows):
+            return torch.cat(flat)
 
-        new, going = _line_search(run, rows, merit, at, step, flat)
+        step, scale = direction.propose(at, free, rows).nan_to_num(0, 0, 0), magnitude(at.x)
+        step = torch.where(free, step, box.clamp(at.x + step) - at.x)
+        step = step * (_LONGEST_STEP / largest(step / scale)).clamp(max=1)[:, None]
+        new, going = _line_search(run, rows, merit, at, step)
         direction.learn(at, new, rows)
         idle[rows] = (idle[rows] + 1) * (at.value - new.value <= run.noise(rows, at.value))
         run.advance(rows[going], new.x[going])
@@ -58,11 +70,11 @@ def descend(
 
 
 def _line_search(
-    run: Run, rows: Tensor, merit: Merit, at: Iterate, step: Tensor, flat: Tensor
+    run: Run, rows: Tensor, merit: Merit, at: Iterate, step: Tensor, *, escaping: bool = False
 ) -> tuple[Iterate, Tensor]:
     """Backtrack along the projected path. Return the new iterates, and which of them moved."""
     new = at[torch.arange(len(rows), device=rows.device)]
-    moved = torch.zeros_like(flat)
+    moved = torch.zeros_like(rows, dtype=torch.bool)
     length = torch.ones_like(at.value)
     noise = run.noise(rows, at.value)
     todo = step.any(1).nonzero()[:, 0]
@@ -78,11 +90,15 @@ def _line_search(
         armijo = (rise < 0) & (rise <= 1e-4 * slope)
         # Near the minimum, values differ by rounding alone, while slopes still tell.
         level = (rise <= noise[todo]) & ((trial.grad * shift).sum(1) <= -0.8 * slope) & (slope < 0)
-        good = torch.where(flat[todo], rise < -noise[todo], armijo | level)
+        good = rise < -noise[todo] if escaping else armijo | level
         good = (good & trial.grad.sum(1).isfinite()) | trial.value.isneginf()
+        if len(todo) == len(rows) and good.all():
+            return trial, good
         new[todo[good]] = trial[good]
         moved[todo[good]] = True
         parabola = -slope / (2 * (rise - slope))
         length[todo] *= torch.where(rise.isfinite(), parabola, 0.5).nan_to_num(0.5).clamp(0.1, 0.5)
         todo = todo[~good]
+        if not len(todo):
+            break
     return new, moved

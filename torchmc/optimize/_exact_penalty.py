@@ -22,7 +22,8 @@ class _Memory(Rows):
     penalty: Tensor
     radius: Tensor
     records: Tensor  # [B, 3]: the lowest violation, error and value so far
-    idle: Tensor
+    idle: Tensor  # iterations since a record
+    blocked: Tensor  # iterations in a row in which the violation could not be lowered
 
 
 def exact_penalty(run: Run, rows: Tensor) -> Tensor:
@@ -42,6 +43,7 @@ def exact_penalty(run: Run, rows: Tensor) -> Tensor:
         torch.zeros_like(point.value),
         torch.full_like(point.value, 0.5),
         point.x.new_full((len(rows), 3), torch.inf),
+        torch.zeros_like(rows),
         torch.zeros_like(rows),
     )
     going = point.is_finite()
@@ -82,7 +84,7 @@ def _is_unfinished(run: Run, rows: Tensor, point: Point, memory: _Memory) -> Ten
     # A value bought with violation is no record for later, more feasible points to beat.
     memory.records = torch.minimum(memory.records, scores)
     memory.records[:, 2] = torch.where(memory.idle == 0, point.value, memory.records[:, 2])
-    unfinished = (error > run.aim) & (memory.idle < _PATIENCE)
+    unfinished = (error > run.aim) & (memory.idle < _PATIENCE) & (memory.blocked < 3)
     return unfinished & run.has_budget(rows) & ~run.diverged(rows, point.value)
 
 
@@ -131,6 +133,7 @@ def _steer(problem: Problem, model: Model, memory: _Memory) -> tuple[Tensor, Ten
     high = 1e4 * torch.maximum(memory.penalty, now * largest(largest(model.hessian)))
     step, multipliers, memory.active = solve_model(model, is_eq, high, memory.active)
     least = left(model, step)
+    memory.blocked = (memory.blocked + 1) * ((least > 0.9999 * now) & (now > 1e-6))
     consistent = largest(multipliers) < 0.1 * high
     needed = torch.where(consistent, 2 * largest(multipliers), 0)
     memory.penalty = torch.maximum(memory.penalty, needed)

@@ -29,22 +29,20 @@ class Jumps(MetropolisHastings):
         difference = x[others[0]] - x[others[1]]
         noise = torch.randn_like(x)
 
-        whole = extent < 0.2
-        num_changed = (1 + (extent > 0.55).long() + (extent > 0.9).long()).clamp(max=dim)
+        whole = extent < 0.15
+        num_changed = (1 + (extent > 0.45).long() + (extent > 0.9).long()).clamp(max=dim)
         keys = torch.rand_like(x)
         changed = whole | (keys <= keys.sort(1).values.gather(1, num_changed - 1))
 
-        # Half of the differences keep their length, and so lead from one well to another.
+        # Differences that keep their length lead from one well to another. In all coordinates at
+        # once they seldom succeed, so those are shortened more often.
         shrink = (10 ** (-3 * size) * 2.38 / math.sqrt(dim)).clamp(max=1)
-        shrink = torch.where(size < 0.5, shrink, 1.0)
+        shrink = torch.where(size < 0.25 + 0.5 * whole, shrink, 1.0)
         near = (x.std(0, correction=0) / (10 * self.width)).clamp(1e-9, 1e-2)
         step = torch.where(
-            kind < KD,
+            kind < 0.8,
             difference * (shrink + 1e-3 * noise),
-            noise * self.width * near ** (size * SZ - (SZ - 1)).clamp(min=0),
+            noise * self.width * near ** (1.2 * size - 0.2).clamp(min=0),
         )
         folded = self.lower + torch.remainder(x + step - self.lower, self.width)
         return Move(evaluate(torch.where(changed, folded, x), state.beta))
-
-
-KD, SZ = 0.6, 1.2

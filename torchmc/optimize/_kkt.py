@@ -50,7 +50,7 @@ class KKTReport:
             return {
                 "sufficient": "x is a strict local minimum",
                 "fails": "x is stationary, but not a local minimum",
-                "inconclusive": "x is stationary; second derivatives do not settle if it is a minimum",
+                "inconclusive": "x is stationary; second derivatives cannot tell more",
             }[self.second_order]
         if "feasibility" in self.failed:
             return "x is not feasible"
@@ -131,6 +131,8 @@ def kkt_report(
         bound = errors.bound_multipliers[0]
         y = torch.cat([general[0], bound.clamp(min=0), (-bound).clamp(min=0)])
         stationarity, complementarity = errors.stationarity, errors.complementarity
+        if multipliers is None:
+            y = y * (active | (y * largest(jac[0]) > tolerance))
     else:
         # Leaving the signs free tells a wrong sign from a gradient that nothing can balance.
         errors = first_order_errors(problem, point, fit.multipliers)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchmc.optimize._conditions import excess
+from torchmc.optimize._conditions import excess, is_roughly_feasible
 from torchmc.optimize._descent import descend
 from torchmc.optimize._directions import Newton, Secant
 from torchmc.optimize._feasible_direction import feasible_direction
@@ -64,25 +64,38 @@ def solve(run: Run, name: str) -> tuple[Tensor, Tensor]:
     """
     problem, rows = run.problem, run.usable
 
-    def outside(rows: Tensor) -> Tensor:
-        if not len(rows):
-            return torch.zeros_like(rows, dtype=torch.bool)
-        cons = excess(problem, problem.linearize_constraints(run.x[rows]))
-        return ~(largest(problem.violations(cons)) <= run.tolerance)
-
     multipliers = METHODS[name].solve(run, rows)
     infeasible = torch.zeros_like(run.iterations, dtype=torch.bool)
-    rows = rows[outside(rows) & run.has_budget(rows)]
-    if len(rows):
-        astray = rows[run.diverged(rows, problem.value(run.x[rows]))]
-        run.advance(astray, run.start[astray])
-        restore(run, rows, direct=name == "direct_search")
-        failed = outside(rows)
-        infeasible[rows] = failed & run.has_budget(rows)
-        rows = rows[~failed]
+    if not (len(rows) and problem.num_constraints):
+        return multipliers, infeasible
+    direct = name == "direct_search"
+
+    # Far out, rounding hides any violation, so feasibility has to be shown near the start.
+    astray = rows[run.diverged(rows, problem.value(run.x[rows]))]
+    rows = rows[~torch.isin(rows, astray)]
+    rows = rows[_is_outside(run, rows) & run.has_budget(rows)]
+    if len(astray):
+        twin = run.restarted()
+        restore(twin, astray, direct=direct)
+        end = problem.linearize_constraints(run.x[astray])
+        spurious = _is_outside(twin, astray) | ~is_roughly_feasible(problem, end, run.tolerance)
+        run.adopt(twin, astray[spurious])
+        rows = torch.cat([rows, astray[spurious]])
+
+    restore(run, rows, direct=direct)
+    failed = _is_outside(run, rows)
+    infeasible[rows] = failed & run.has_budget(rows)
+    rows = rows[~failed]
     if len(rows):
         multipliers[rows] = METHODS[name].solve(run, rows)[rows]
     return multipliers, infeasible
+
+
+def _is_outside(run: Run, rows: Tensor) -> Tensor:
+    if not len(rows):
+        return torch.zeros_like(rows, dtype=torch.bool)
+    cons = excess(run.problem, run.problem.linearize_constraints(run.x[rows]))
+    return ~(largest(run.problem.violations(cons)) <= run.tolerance)
 
 
 def solve_by_two_routes(run: Run, init: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +114,7 @@ def solve_by_two_routes(run: Run, init: Tensor) -> tuple[Tensor, Tensor]:
     outside = largest(problem.violations(problem.cons(run.start[rows])))
     outside = outside + largest(problem.box.clamp(init[rows]) - init[rows])
     doubt = (outside > run.tolerance) | ~fit.optimal
-    doubt &= ~(fit.feasible & run.diverged(rows, first.value))
+    doubt &= ~run.diverged(rows, first.value) | ~is_roughly_feasible(problem, first, run.tolerance)
     rows, value, fit = rows[doubt], first.value[doubt], fit[doubt]
     if not len(rows):
         return multipliers, infeasible
@@ -117,6 +130,7 @@ def solve_by_two_routes(run: Run, init: Tensor) -> tuple[Tensor, Tensor]:
     margin = run.tolerance * torch.maximum(value.abs(), run.floor[rows])
     lower = second.value < value + torch.where(fit.optimal, -margin, margin)
     better = (rival.optimal & lower) | (rival.feasible & ~fit.feasible)
+    better &= ~twin.diverged(rows, second.value)
     run.adopt(twin, rows[better])
     multipliers[rows[better]], infeasible[rows[better]] = others[better], False
     return multipliers, infeasible

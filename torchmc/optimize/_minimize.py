@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._checks import as_float_tensor, check_choice, check_int, check_memory, check_positive
+from torchmc.optimize._conditions import is_roughly_feasible
 from torchmc.optimize._methods import METHODS, solve, solve_by_two_routes
 from torchmc.optimize._problem import Constraints, Objective, Problem, largest, refuse_target
 from torchmc.optimize._result import MESSAGES, Optimum, select, split_multipliers
@@ -118,7 +119,8 @@ def _check_fit(problem: Problem, name: str, starts: Tensor) -> None:
         if size > _MAX_DENSE_SIZE:
             raise ValueError(
                 f"method={name!r} uses dense matrices, and takes at most {_MAX_DENSE_SIZE:,} "
-                f"coordinates and constraints together, not {size:,}. With bounds only, use 'lbfgs'."
+                f"coordinates and constraints together, not {size:,}. With bounds only, "
+                "use 'lbfgs'."
             )
         need = 64 * len(starts) * size**2
         check_memory(f"method={name!r}", need, starts.device, "Pass fewer starts at a time.")
@@ -134,7 +136,8 @@ def _conclude(run: Run, method: str, multipliers: Tensor, infeasible: Tensor) ->
     if len(rows):
         point = problem.linearize(run.x[rows].to(dtype).double())
         fit = assess(problem, point, multipliers[rows], run.tolerance)
-        spent, diverged = ~run.has_budget(rows), run.diverged(rows, point.value) & fit.feasible
+        spent, diverged = ~run.has_budget(rows), run.diverged(rows, point.value)
+        diverged &= is_roughly_feasible(problem, point, run.tolerance)
         stuck = ~fit.optimal & fit.feasible & ~spent & ~diverged & point.is_finite()
         degenerate = torch.zeros_like(stuck)
         if stuck.any():
@@ -149,9 +152,9 @@ def _conclude(run: Run, method: str, multipliers: Tensor, infeasible: Tensor) ->
         for name, holds in (
             ("no_multipliers", degenerate),
             ("max_iterations", spent),
-            ("infeasible", infeasible[rows]),
             ("converged", fit.optimal),
             ("unbounded", diverged),
+            ("infeasible", infeasible[rows]),
         ):
             codes[rows[holds]] = names.index(name)
         value[rows], violation[rows] = point.value, largest(problem.violations(point.cons))

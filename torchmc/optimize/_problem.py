@@ -21,7 +21,8 @@ class Rows:
     """Tensors that share a leading axis, and are read and written by row together."""
 
     def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(*(field[rows] for field in vars(self).values()))
+        index = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
+        return type(self)(*(field.index_select(0, index) for field in vars(self).values()))
 
     def __setitem__(self, rows: Tensor, other: Self) -> None:
         for name, field in vars(self).items():

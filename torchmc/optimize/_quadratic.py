@@ -31,7 +31,7 @@ class Model(Rows):
 def local_model(
     problem: Problem, point: Point, radius: Tensor, step_unit: Tensor | None = None
 ) -> Model:
-    """Scale the problem at `point`, and confine steps to `radius` `[B]`. The Hessian is left as I."""
+    """Scale the problem at `point`, with steps within `radius` `[B]` and I as the Hessian."""
     box = problem.box
     movable = box.upper > box.lower
     unit = magnitude(point.x) if step_unit is None else step_unit
