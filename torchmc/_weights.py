@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
@@ -62,7 +63,10 @@ def flatten_to_size(log_weights: Tensor, size: float, most: float = 1.0) -> floa
 
 
 def pareto_k(log_weights: Tensor) -> float:
-    """The shape of a generalised Pareto fit to the largest weights; NaN if they are too few."""
+    """The shape of a generalised Pareto fit to the largest weights.
+
+    It is NaN if they are too few, and -1, the shape of a uniform distribution, if they are level.
+    """
     from arviz_stats.base import array_stats
 
     weights = log_weights.double().softmax(0).cpu()
@@ -70,6 +74,7 @@ def pareto_k(log_weights: Tensor) -> float:
     if len(weights) < 25:
         return math.nan
     tail = weights.topk(int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))).values
-    if tail[0] < 1.01 * tail[-1]:  # a level top is no tail, and the fit would see only rounding
-        return -math.inf
-    return float(array_stats.pareto_khat(weights.numpy()[None], r_eff=1.0, tail="right"))
+    if tail[0] < 1.001 * tail[len(tail) * 3 // 4]:  # the fit would see only rounding
+        return -1.0
+    with np.errstate(all="ignore"):  # ties, as from discrete parameters, give NaN
+        return float(array_stats.pareto_khat(weights.numpy()[None], r_eff=1.0, tail="right"))

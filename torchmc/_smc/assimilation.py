@@ -69,7 +69,8 @@ def smc2(
         exception the latest particles are in its attribute `particles`.
 
     Example:
-        >>> particles = smc2(ParticleFilter(returns, prior, initial=..., transition=..., emission=...))
+        >>> target = ParticleFilter(returns, prior, initial=..., transition=..., emission=...)
+        >>> particles = smc2(target, seed=0)
     """
     if not isinstance(target, ParticleFilter):
         raise TypeError(

@@ -8,6 +8,7 @@ from tqdm import tqdm
 from torchmc._results.particles import KIND, Particles
 from torchmc._results.warning import SamplingWarning
 from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
+from torchmc._smc.moves import user_kernel
 from torchmc._smc.run import Run
 from torchmc._storage.checkpoint import Checkpoint, open_checkpoint
 from torchmc._storage.files import PathLike
@@ -28,7 +29,8 @@ def drive(
 ) -> Particles:
     """Finish `run`. Whatever stops it, its particles and its checkpoint are kept."""
     space, noisy = run.density.space, run.density.traits.noisy
-    identity = {**run.options(), **identify(space, run.population.kernel, noisy=noisy)}
+    kernel = user_kernel(run.population.kernel)
+    identity = {**run.options(), **identify(space, kernel, noisy=noisy)}
     if seed is not None:
         identity["seed"] = check_seed(seed)
     file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
@@ -41,7 +43,7 @@ def drive(
         try:
             with saving_on_error(file, keeper.rewind_and_save):
                 _step_to_end(run, keeper, progress)
-                particles = Particles(keeper.save(), run.population.kernel)
+                particles = Particles(keeper.save(), user_kernel(run.population.kernel))
         except BaseException as error:
             vars(error)["particles"] = partial = keeper.rewound_particles()
             if partial is not None:
@@ -116,4 +118,4 @@ class _Keeper:
             return None
         self.run.restore(self.marked)
         contents = {"result": self.run.result(), "resume": self.marked}
-        return Particles(contents, self.run.population.kernel)
+        return Particles(contents, user_kernel(self.run.population.kernel))

@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 def clustered_variance(terms: Tensor, family: Tensor) -> float:
-    """The variance of `terms.sum()`, for centred terms `[N]` that only relatives share errors in."""
+    """The variance of `terms.sum()`, for centred terms `[N]` that depend only within families."""
     totals = torch.zeros_like(terms).index_add_(0, family, terms)
     return totals.square().sum().item() * _small_sample_factor(family)
 

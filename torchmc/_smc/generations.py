@@ -64,17 +64,27 @@ class Generations:
         self, method: str, surrogate: Surrogate | None, count: int, num_steps: int
     ) -> Generation:
         outline = self._outline()
-        field = self._exact_field if surrogate is None else self._learn(surrogate, outline)
+        field = self._exact_field if surrogate is None else self._learned_field(surrogate, outline)
         if method == "gradient":
             return self._weigh(*langevin_draws(outline, field, count))
         return self._weigh(*hamiltonian_draws(outline, field, count, num_steps))
+
+    def learn(self, surrogate: Surrogate | None, count: int) -> None:
+        """Draw one more generation, only to learn from."""
+        if self.powers[-1] == 1:
+            self.next_generation("gradient", surrogate, count, 0)
+            return
+        # The draws still stand for a flattened target, for which its gradient is far too steep.
+        mixture = self._outline().mixture
+        position = mixture.sample(count)
+        self._weigh(position, mixture.log_prob(position))
 
     def has_learned(self, num_generations: int | None) -> bool:
         powers = self.powers
         if num_generations is not None:
             return len(powers) >= num_generations
-        stalled = len(powers) >= 8 and max(powers[-4:]) < 1.1 * max(powers[:-4])
-        return powers.count(1.0) >= 3 or stalled or len(powers) >= _MOST_GENERATIONS
+        stalled = len(powers) > 6 and max(powers[-6:]) < 1.1 * max(powers[:-6])
+        return powers.count(1.0) >= 4 or stalled or len(powers) >= _MOST_GENERATIONS
 
     def _outline(self) -> Outline:
         """Pool the latest generations, each in proportion to its effective size and its power."""
@@ -95,7 +105,7 @@ class Generations:
             )
         return Outline.of(cloud)
 
-    def _learn(self, surrogate: Surrogate, outline: Outline) -> Field:
+    def _learned_field(self, surrogate: Surrogate, outline: Outline) -> Field:
         if surrogate._uses_values:
             points = torch.cat([state.position for state, _ in self.drawn]).double()
             values = torch.cat([state.log_prob for state, _ in self.drawn]).double()
@@ -103,15 +113,12 @@ class Generations:
                 -max(_SURROGATE_POINTS, len(self.drawn[-1].log_weights)) :, 0
             ]
             surrogate.fit(outline.whiten(points[rows]), values[rows])
-            # Until the weights settle, the draws stand for a flattened target.
-            power = self.powers[-1]
         else:
             draws = torch.cat([resample(half, _SURROGATE_POINTS // 8) for half in outline.halves])
             surrogate.fit(outline.whiten(draws))
-            power = 1.0
 
         def field(position: Tensor) -> Tensor:
-            white = power * surrogate.gradient(outline.whiten(position))
+            white = surrogate.gradient(outline.whiten(position))
             solved = torch.linalg.solve_triangular(outline.factor, white, upper=False, left=False)
             return solved.nan_to_num(0.0, 0.0, 0.0)
 
@@ -120,7 +127,7 @@ class Generations:
     def _exact_field(self, position: Tensor) -> Tensor:
         position = position.to(self.space.dtype)
         gradient = self.density.gradient(position, position.new_ones(len(position)))
-        return self.powers[-1] * gradient.double()
+        return gradient.double()
 
     def _evaluate(self, position: Tensor) -> State:
         states = []

@@ -86,7 +86,7 @@ def importance_sample(
             size = max(min(count, 1000), 100 + 50 * space.dim)
             sampler.first_generation(parts, size)
             while not sampler.has_learned(num_generations):
-                sampler.next_generation(method, surrogate, size, num_steps)
+                sampler.learn(surrogate, size)
             final = sampler.next_generation(method, surrogate, count, num_steps)
         uncovered = method == "plain" and parts is not None and _misses_support(parts, space)
 
@@ -187,7 +187,8 @@ def _doubts(
             "zero there too, the result leaves that region out; widen the proposal's support."
         )
     count, ess, shape = len(final.log_weights), particles.path["ess"][-1].item(), particles.pareto_k
-    if (shape is not None and shape > 0.7) or ess < min(100, count / 4):
+    # Weights that are all but equal have no tail to speak of, whatever its fitted shape.
+    if (shape is not None and shape > 0.7 and ess < 0.9 * count) or ess < min(100, count / 4):
         yield (
             f"The weights cannot be trusted: their effective size is {ess:.1f} of {count:,} and "
             f"Pareto k is {shape:.2f} (it should be below 0.7). The result may be wrong by more "

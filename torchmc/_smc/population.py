@@ -9,26 +9,20 @@ import torch
 from torch import Tensor
 
 from torchmc._adapt.noise import NoiseGauge
-from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.metropolis import Move, metropolis
-from torchmc._mcmc.sampler import bind_kernel
 from torchmc._smc.evidence import Estimate, EvidenceTracker, bridge, combine
+from torchmc._smc.halves import halves_of
 from torchmc._smc.mixing import MixingGauge
-from torchmc._smc.mixture_move import MixtureAdapter, MixtureMove
-from torchmc._smc.scales import ParticleScales
-from torchmc._state import State, map_state, shift_ratio, take
+from torchmc._smc.mixture_move import MixtureAdapter
+from torchmc._smc.moves import bind_move
+from torchmc._state import State, shift_ratio, take
 from torchmc._stateful import Stateful
 from torchmc._targets.density import Density
 from torchmc._weights import effective_size, systematic
 
 _NOISE_PROBES = 32
 _MUCH_NOISE = 2.0
-
-
-def bind_move(kernel: Kernel | None, density: Density) -> Kernel:
-    """Copy the user's kernel, or make the default, and check it against the target."""
-    return bind_kernel(MixtureMove() if kernel is None else kernel, density.traits)
 
 
 class Population(Stateful):
@@ -49,7 +43,7 @@ class Population(Stateful):
     def __init__(self, kernel: Kernel | None, density: Density, count: int) -> None:
         super().__init__()
         self.density, self.tally, self.count = density, density.tally, count
-        self._blank = functools.partial(bind_move, kernel, density)
+        self._blank = functools.partial(bind_move, kernel, density.traits, count)
         self.kernel = self._blank()
         self.evidence = EvidenceTracker(count, density.space.device)
         self.adapter: Any = None
@@ -85,10 +79,7 @@ class Population(Stateful):
 
     def forget_values(self, state: State) -> None:
         """Start a new adapter, since one may keep values of a likelihood that has changed."""
-        if isinstance(self.adapter, ParticleScales):
-            return
-        plain_walk = type(self.kernel) is AdaptiveMetropolis
-        self.adapter = ParticleScales() if plain_walk else self.kernel._adapter()
+        self.adapter = self.kernel._adapter()
         if self.adapter is not None:
             self.adapter.setup(self.kernel, state)
 
@@ -117,9 +108,8 @@ class Population(Stateful):
         rows = torch.linspace(0, self.count - 1, probes, device=state.beta.device).long()
         old = take(state, rows.repeat(2))
         new = self.density(old.position, old.beta)
-        for half in range(2):
-            pair = [map_state(lambda t, i=half: t.chunk(2)[i], both) for both in (old, new)]
-            self.noise.update(metropolis(pair[0], Move(pair[1]))[1])
+        for kept, fresh in zip(halves_of(old), halves_of(new), strict=True):
+            self.noise.update(metropolis(kept, Move(fresh))[1])
 
     def begin_moves(self, state: State, least: int, most: int, memory: float) -> None:
         """Retune the kernel, and plan between `least` and `most` moves."""
@@ -172,7 +162,7 @@ class Population(Stateful):
             )
         if self.noise is not None and self.noise.sd > _MUCH_NOISE:
             yield (
-                f"The log likelihood estimate has a standard deviation of about {self.noise.sd:.1f}. "
+                f"The log likelihood estimate has a standard deviation near {self.noise.sd:.1f}. "
                 "Particles stick at lucky estimates, and the evidence tends to come out too low. "
                 "Spend more on each estimate, aiming at 1 or less."
             )

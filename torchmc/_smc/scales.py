@@ -3,25 +3,40 @@
 from typing import Any
 
 import torch
+from torch import distributions as dist
 
 from torchmc._adapt.base import Adapter
 from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
+from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
 from torchmc._state import Info, State
 from torchmc._weights import systematic
 
 _JITTER = 0.15
 
 
+class ParticleWalk(AdaptiveMetropolis):
+    """Adaptive Metropolis whose `scale` is `[C, 1]`."""
+
+    def setup(self, state: State) -> None:
+        super().setup(state)
+        self.scale = self.scale * (3 * torch.rand_like(state.beta[:, None]) - 2.5).exp()
+
+    def proposal(self, state: State) -> dist.Distribution:
+        zero = torch.zeros_like(state.position)
+        steps = dist.MultivariateNormal(zero, scale_tril=self.scale_tril, validate_args=False)
+        shift = dist.AffineTransform(state.position, self.scale, event_dim=1)
+        return dist.TransformedDistribution(steps, shift, validate_args=False)
+
+    def _adapter(self) -> Adapter:
+        return ParticleScales()
+
+
 class ParticleScales(Adapter):
-    """Tunes a kernel that steps by `scale * scale_tril @ noise`, with `scale` of shape `[C, 1, 1]`.
+    """Tunes a `ParticleWalk`.
 
     After each move the scales are resampled in proportion to acceptance probability times squared
     Mahalanobis jump, jittered, and dealt out at random so that none depends on its particle.
     """
-
-    def setup(self, kernel: Any, state: State) -> None:
-        spread = 3 * torch.rand_like(state.beta) - 2.5
-        kernel.scale = kernel.scale * spread.exp().view(-1, 1, 1)
 
     def refit(self, kernel: Any, population: State) -> None:
         covariance = shrunk_covariance(population.position)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torchmc._space import Space
 from torchmc._state import State
-from torchmc._targets.density import SIGN, Density
+from torchmc._targets.density import Density
+from torchmc._targets.roulette import SignedTarget
 from torchmc._targets.target import Target
 
 _REMEDY = (
@@ -21,6 +22,8 @@ class NoPriorError(ValueError):
 
 def prior_space(target: Target) -> Space:
     """The parameters of a target whose prior the particles are to start from."""
+    if isinstance(target, SignedTarget):
+        raise ValueError("A SignedTarget can be negative, and weights cannot; use sample.")
     try:
         return target._space()
     except ValueError as error:
@@ -47,12 +50,8 @@ def draw_prior(space: Space, count: int) -> Tensor:
 
 
 def check_weights(density: Density, state: State, log_weights: Tensor, when: str) -> None:
-    """Refuse weights that are all zero or that would be wrong."""
+    """Refuse weights that are all zero."""
     density.raise_on_infinite()
-    if SIGN in state.extras:
-        raise ValueError(
-            "This target's likelihood estimate can be negative, and weights cannot; use sample."
-        )
     if not (log_weights > -math.inf).any():
         cause = "NaN or -inf" if density.tally.fault_counts[0] else "-inf"
         raise ValueError(

@@ -13,7 +13,7 @@ from torchmc._kernels.base import Kernel
 from torchmc._results.particles import Particles
 from torchmc._smc.drive import drive
 from torchmc._smc.mixture_move import MixtureMove
-from torchmc._smc.population import bind_move
+from torchmc._smc.moves import bind_move
 from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import check_weights, prior_space
 from torchmc._state import State
@@ -81,7 +81,7 @@ def smc(
         max_evaluations = check_int("max_evaluations", max_evaluations)
     if num_particles is None:
         num_particles = _choose_count(
-            bind_move(kernel, density), density.space.dim, max_evaluations
+            bind_move(kernel, density.traits, 0), density.space.dim, max_evaluations
         )
     run = Tempering(
         density,
@@ -105,10 +105,10 @@ def smc(
 def _choose_count(kernel: Kernel, dim: int, max_evaluations: int | None) -> int:
     if max_evaluations is None:
         return max(1000, 40 * dim)
-    moves = 20 + 3 * dim if isinstance(kernel, MixtureMove) else 30 + 15 * dim
+    moves = 32 + 3.5 * dim if isinstance(kernel, MixtureMove) else 30 + 7 * dim
     # On a small budget, too few particles do more harm than too few moves.
     floor = min(50 + 10 * dim, max_evaluations // 10)
-    return max(FEWEST_PARTICLES, floor, max_evaluations // (moves * kernel._cost()))
+    return max(FEWEST_PARTICLES, floor, int(max_evaluations / moves / kernel._cost()))
 
 
 class Tempering(Run):
@@ -203,7 +203,7 @@ class Tempering(Run):
         elif self._in_last_stage():
             share = min(affordable, _MOST_MOVES)
         else:
-            share = max(1, round(affordable / (self._stages_left() + 1)))
+            share = max(1, round(affordable / (self._stages_left() + 2)))
             share = min(share, affordable, _MOST_MOVES)
             # The default move turns whatever is saved for the last stage into a better evidence.
             if isinstance(self.population.kernel, MixtureMove):
