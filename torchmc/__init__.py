@@ -1,16 +1,95 @@
 """Exact Bayesian inference for models that are expensive, noisy or have no gradient."""
 
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-_HOMES = "_state _targets _kernels _results _mcmc _smc _integration optimize _pyro"
+from torchmc import diagnostics, optimize, surrogates, toys
+from torchmc._integration import Integral, RejectionDraws, integrate, rejection_sample
+from torchmc._kernels import (
+    HMC,
+    MALA,
+    AdaptiveMetropolis,
+    Gibbs,
+    Independent,
+    Kameleon,
+    Kernel,
+    KernelHMC,
+    MetropolisHastings,
+    RandomWalk,
+)
+from torchmc._mcmc import sample
+from torchmc._results import Chains, Particles, SamplingWarning, Summary, load
+from torchmc._smc import importance_sample, smc, smc2
+from torchmc._state import Info, State
+from torchmc._targets import (
+    BlackBox,
+    ModuleTarget,
+    ParticleFilter,
+    SignedTarget,
+    Target,
+    abc_target,
+    russian_roulette,
+)
+from torchmc.optimize import anneal, minimize
 
+# `plot` is left out, so that a star import works without matplotlib.
+__all__ = [
+    "HMC",
+    "MALA",
+    "AdaptiveMetropolis",
+    "BlackBox",
+    "Chains",
+    "Gibbs",
+    "Independent",
+    "Info",
+    "Integral",
+    "Kameleon",
+    "Kernel",
+    "KernelHMC",
+    "MetropolisHastings",
+    "ModuleTarget",
+    "ParticleFilter",
+    "Particles",
+    "PyroKernel",
+    "PyroTarget",
+    "RandomWalk",
+    "RejectionDraws",
+    "SamplingWarning",
+    "SignedTarget",
+    "State",
+    "Summary",
+    "Target",
+    "abc_target",
+    "anneal",
+    "diagnostics",
+    "gp",
+    "importance_sample",
+    "integrate",
+    "load",
+    "minimize",
+    "optimize",
+    "rejection_sample",
+    "russian_roulette",
+    "sample",
+    "smc",
+    "smc2",
+    "surrogates",
+    "toys",
+]
 
-def __getattr__(name: str) -> Any:
-    if find_spec(f"torchmc.{name}") and name not in ("smc", "integrate"):
-        return import_module(f"torchmc.{name}")
-    for home in _HOMES.split():
-        if find_spec(f"torchmc.{home}") and hasattr(module := import_module(f"torchmc.{home}"), name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from torchmc import gp
+    from torchmc import plot as plot
+    from torchmc._pyro import PyroKernel, PyroTarget
+else:
+
+    def __getattr__(name: str) -> object:
+        # Pyro, gpytorch and matplotlib are slow to import, so they load on first use.
+        if name in ("gp", "plot"):
+            return _import_module(f"torchmc.{name}")
+        if name in ("PyroKernel", "PyroTarget"):
+            return getattr(_import_module("torchmc._pyro"), name)
+        raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, "plot"])

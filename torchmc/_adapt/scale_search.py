@@ -31,6 +31,8 @@ class ScaleSearch(Stateful):
     axis: Tensor
     first: Tensor
     offset: Tensor
+    growth: Tensor
+    slopes: Tensor
     halfway: bool
     done: bool
 
@@ -44,8 +46,10 @@ class ScaleSearch(Stateful):
             scales=guess_scales(position),
             rounds=position.new_zeros(position.shape[1]),
             axis=position.new_zeros(len(position), dtype=torch.long),
-            first=position.new_zeros(2, len(position)),
+            first=position.new_zeros(len(position)),
             offset=torch.zeros_like(position),
+            growth=position.new_zeros(position.shape[1]),
+            slopes=position.new_zeros(position.shape[1]),
             halfway=False,
             done=False,
         )
@@ -63,16 +67,22 @@ class ScaleSearch(Stateful):
         gain = (proposed.log_prob - state.log_prob).nan_to_num(-math.inf, math.inf, -math.inf)
         moved = gain > self.least_gain
         if self.halfway:
-            self._rescale(*self.first, proposed.log_prob)
+            self._rescale(self.first, gain + self.first.where(self.first > self.least_gain, 0.0))
         else:
-            self.first = torch.stack([state.log_prob, proposed.log_prob])
+            self.first = gain
             # The second probe lies opposite the first, whether or not the chain has moved.
             self.offset = -offset * (1 + moved[:, None])
         self.halfway = not self.halfway
         return select(moved, proposed, state), Info(moved, gain, proposed)
 
-    def _rescale(self, centre: Tensor, ahead: Tensor, behind: Tensor) -> None:
-        drop = (2 * centre - ahead - behind).nan_to_num(math.inf, math.inf, 0.0)
+    @property
+    def far(self) -> bool:
+        """Whether the slopes are far steeper than in a typical set, where each is about 1."""
+        return bool(self.slopes.square().sum() > 30 + 4 * len(self.slopes))
+
+    def _rescale(self, ahead: Tensor, behind: Tensor) -> None:
+        """Update the scales from the gains on either side of the probed points."""
+        drop = (-ahead - behind).nan_to_num(math.inf, math.inf, 0.0)
         wall, flat = drop.isinf(), drop < self.least_drop
         # Aim the next probe at a drop well inside the range that settles a coordinate.
         aim = 4 * self.least_drop
@@ -87,7 +97,18 @@ class ScaleSearch(Stateful):
             start = torch.full_like(self.scales, otherwise)
             return start.scatter_reduce(0, self.axis, values.to(start), "mean", include_self=False)
 
-        self.scales = self.scales * per_axis(factor.log(), 0.0).exp()
+        slope = ((ahead - behind).abs() / 2 * factor).nan_to_num(0.0, 0.0)
+        self.slopes = torch.where(per_axis(slope, -1.0) < 0, self.slopes, per_axis(slope, 0.0))
+        growth = per_axis(factor.log(), 0.0)
+        # Once a scale has been both too short and too long, it lies in between.
+        bracketed = growth * self.growth < 0
+        growth = torch.where(
+            bracketed, growth.sign() * growth.abs().minimum(self.growth.abs() / 2), growth
+        )
+        self.scales, self.growth = (
+            self.scales * growth.exp(),
+            growth.where(growth != 0, self.growth),
+        )
         self.rounds = self.rounds + per_axis(1.0 + 2.0 * wall, 0.0)
-        self.rounds[per_axis(settled, 0.0) >= 0.5] = _MAX_ROUNDS
+        self.rounds[bracketed | (per_axis(settled, 0.0) >= 0.5)] = _MAX_ROUNDS
         self.done = bool((self.rounds >= _MAX_ROUNDS).all())

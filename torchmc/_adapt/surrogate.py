@@ -1,188 +1,232 @@
-"""Warm-up of KernelHMC."""
+"""Warm-up of KernelHMC: when to refit, where to look, and when to stop."""
 
 import math
-import time
+from contextlib import suppress
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from torchmc._adapt.covariance import shrunk_covariance, cholesky_or
+from torchmc._adapt.base import Phase
 from torchmc._adapt.history import History
-from torchmc._adapt.scale import AcceptanceControl
+from torchmc._adapt.mixture import FULL, WALK, MixtureInfo, Scoreboard
+from torchmc._adapt.rehearsal import tune_trajectories
 from torchmc._adapt.stragglers import regroup
 from torchmc._adapt.walk import WalkAdapter
-from torchmc._kernels.metropolis import metropolis
-from torchmc._state import select, shift_ratio
-from torchmc.surrogates._values.regression import P, quadratic_size, relevance
+from torchmc._state import Evaluate, Info, State, select, shift_ratio
+from torchmc.surrogates._values.cloud import depths_below, quadratic_size
+
+_SCOUT_SHARE = 0.2
+# With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
+# It is given as a share of that of short moves, since on a rough target no length reaches it.
+_LEAST_ACCEPTANCE = 0.3
+
+
+def history_size(dim: int) -> int:
+    """How many evaluations a fit can draw on."""
+    return max(6000, 2 * quadratic_size(dim))
 
 
 class SurrogateAdapter(WalkAdapter):
-    def __init__(self, *, noisy):
+    """Runs adaptive Metropolis until a first fit is possible, and then refits at growing gaps.
+
+    Attributes:
+        evaluated: Every proposal, with its value.
+        visited: The chains' states.
+        level: The typical log density at the last fit.
+        calm: The number of fits since the level last moved.
+        settled: The number of fits since the `spread` of typical points last grew.
+    """
+
+    level: float
+    calm: int
+    settled: int
+    spread: Tensor
+    bias: float
+    last_fit: int
+    next_fit: int
+    followed: int
+
+    def __init__(self, *, noisy: bool) -> None:
         super().__init__(dense=True, noisy=noisy)
+        self._keep(level=-math.inf, calm=0, settled=0, bias=0.0, last_fit=0, next_fit=0, followed=0)
 
-    def setup(self, kernel, state):
+    def setup(self, kernel: Any, state: State) -> None:
         super().setup(kernel, state)
-        dim = state.position.shape[1]
-        capacity = max(6000, 2 * min(quadratic_size(dim), 8000))
-        self.evaluated, self.visited = History(state, capacity), History(state, 4000)
+        capacity = history_size(len(kernel.mass_root))
+        self.evaluated, self.visited = History(state, capacity), History(state, capacity)
         self.evaluated.append(state)
-        self._keep(next_fit=0, last_fit=0, level=-math.inf, bias=0.0, calm=0, stats=torch.zeros(3, 4, dtype=torch.float64, device=state.position.device), followed=0)
+        self._keep(spread=kernel.mass_root.new_zeros(len(kernel.mass_root)))
+        self.scores = Scoreboard(state.position.device)
 
-    def step(self, kernel, state, evaluate, phase):
-        count, dim = state.position.shape
+    def step(
+        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
         self.bias = phase.noise_bias
-        if not kernel.num_steps or kernel._plain:
-            was = self.searching
-            if kernel._plain:
-                new, info = kernel.step(state, evaluate)
-                self.update(kernel, state, new, info)
-                self.searching = False
-            else:
-                new, info = super().step(kernel, state, evaluate, phase)
-            if was:
-                self.evaluated.append(info.proposed)
-            if not kernel.surrogate._uses_values:
-                ready = phase.progress > 0.3 and len(self.visited) > 20
-            else:
-                ready = len(self.visited) >= min(1.3 * quadratic_size(dim), 5 * dim) + 10
-            if self.searching or not ready:
-                return new, info
+        if self.searching:
+            new, info = super().step(kernel, state, evaluate, phase)
+            self.evaluated.append(info.proposed)
+            return new, info
+        if kernel.num_leaps:
+            new, info = self._hamiltonian_step(kernel, state, evaluate, phase)
         else:
-            move, kind = kernel._mixed_move(state, evaluate)
-            new, info = metropolis(state, move)
-            self.update(kernel, state, new, shift_ratio(info, self.bias), kind, info.accept_prob)
-            if phase.progress < 0.7:
-                climb = info.proposed.log_prob > state.log_prob + 3 + math.sqrt(dim)
-                new = regroup(select(climb, info.proposed, new), self.bias)
-            self._track_covariance(kernel, new, phase)
-        total = self.evaluated.total
-        left = (1 - phase.progress) * phase.num_steps * count
-        if total >= self.next_fit and (left > 0.12 * total or not kernel.num_steps):
-            self._retune(kernel, new, total, phase.num_steps * count)
+            new, info = super().step(kernel, state, evaluate, phase)
+        seen, planned = self.evaluated.total, phase.num_steps * len(state.position)
+        if not self.last_fit:
+            if self._can_fit(kernel, phase.progress):
+                self._retune(kernel, new, final=False)
+        elif seen >= self.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
+            self.done = self._has_learned_enough(seen, planned)
+            self._retune(kernel, new, final=self.done)
         return new, info
 
-    def update(self, kernel, old, new, info, kind=None, prob=None):
+    def _hamiltonian_step(
+        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
+        scouting = self.calm and kernel._learns_values
+        push = self._scouting_push(kernel, len(state.position)) if scouting else None
+        new, info = kernel._mixed_step(state, evaluate, push)
+        self.update(kernel, state, new, shift_ratio(info, self.bias))
+        if phase.progress < 0.7:
+            # A large gain is worth keeping even if the surrogate promised a larger one.
+            leap = 3 + math.sqrt(state.position.shape[1])
+            climbed = info.proposed.log_prob > state.log_prob + leap
+            new = regroup(select(climbed, info.proposed, new), self.bias)
+        self._track_covariance(kernel, new, phase)
+        return new, info
+
+    def _scouting_push(self, kernel: Any, count: int) -> Tensor:
+        """Extra momentum that throws some proposals far into the tail of one coordinate.
+
+        Where the fit is too low no proposal would go otherwise, so it would never be corrected,
+        and a chain that did get there would stick.
+        """
+        root = kernel.mass_root[: kernel.mass_root.shape[1]]
+        axes = root[torch.randint(len(root), (count,), device=root.device)]
+        chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
+        speed = (chosen < _SCOUT_SHARE) * (3 + 2 * speed) * (side - 0.5).sign()
+        return speed * axes / axes.norm(dim=1, keepdim=True)
+
+    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
         self.evaluated.append(info.proposed)
         self.visited.append(new)
-        if not kernel.num_steps:
-            return super().update(kernel, old, new, info)
-        accept_prob = info.accept_prob.double()
-        if kind is None:
-            kind, prob = torch.full_like(accept_prob, 3, dtype=torch.long), accept_prob
-        step = torch.linalg.solve_triangular(kernel.scale_tril, (info.proposed.position - old.position).T, upper=False)
-        jump = (prob * step.square().mean(0).clamp(max=4)).nan_to_num(0.0)
-        rows = torch.stack([torch.ones_like(accept_prob), accept_prob, jump.double()])
-        now = torch.zeros_like(self.stats).index_add_(1, kind, rows)
-        self.stats += now
-        gain = 1.0 / max(len(kind), 8)
-        kernel.scale.mul_(((now[1, 0] - self.control.target * now[0, 0]) * min(0.2, 3 * gain)).exp())
-        kernel.reach.mul_(((now[1, 3] - P("RT", 0.25) * now[0, 3]) * gain).exp()).clamp_(1e-3, 1)
-
-    def _retune(self, kernel, state, total, planned):
-        dim = state.position.shape[1]
-        n, a, j = self.stats.tolist()
-        acceptance = a[3] / max(n[3], 1)
-        old_level = self.level
-        self._fit(kernel, state, max(len(state.position), min(total - self.last_fit, 1000) // 2, 10))
-        moving = abs(self.level - old_level) > 1 + math.sqrt(dim) / 2
-        self.calm = 0 if moving else self.calm + 1
-        growth = 1.12 if self.calm < 2 and total < 1500 else 1.35
-        if not kernel.surrogate._uses_values:
-            growth = 1.5
-        self.last_fit, self.next_fit = total, int(growth * total) + dim
-        size = int(1.2 * quadratic_size(dim)) + 20 * dim
-        if total < size:
-            self.next_fit = min(self.next_fit, size)
-        useless = n[0] >= 10 and j[0] / n[0] > j[3] / max(n[3], 1)
-        self._set_shares(kernel, 0.5 if useless else 0.1, 0.05, P("WH", 0.3))
-        if self.calm >= 2 and total > 0.2 * planned and (1 - acceptance) * P("ST", 0.4) < 0.35 * total / (4 * planned - total):
-            self.done = True
-        if P("V", 0):
-            print(f"{total:5} lvl {self.level:9.1f} acc {acceptance:.2f} hot {a[2]/max(n[2],1):.2f} reach {kernel.reach:.2f} eps {kernel.step_size:.3f} L {kernel.num_steps}x{kernel.num_segments} {self.took:.2f}s", getattr(kernel.surrogate, "_info", ""))
-        self.stats *= 0.1
-
-    def _set_shares(self, kernel, *shares):
-        kernel.shares.copy_(torch.tensor(shares).cumsum(0))
-
-    def _fit(self, kernel, state, recent):
-        t = time.process_time()
-        beta, dim = state.beta[0], state.position.shape[1]
-        self.level = self.visited.latest(beta, recent)[1].median().item() - self.bias
-        surrogate = kernel.surrogate
-        if surrogate._uses_values and not kernel._fixed:
-            points, values = self.evaluated.latest(beta)
-            surrogate._refit(points, values, self.level)
-            depths, _ = relevance(values, self.level, dim, 4 * dim + 10)
-            cloud = points[(depths <= 1) & values.isfinite()]
-            cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * dim + 20) :]
-        else:
-            cloud = self.visited.latest(beta, max(recent, int(0.75 * self.visited.total)))[0]
-            if not kernel._fixed:
-                surrogate.fit(cloud[torch.arange(len(cloud), device=cloud.device).remainder(len(state.position)).argsort(stable=True)])
-        self.took = time.process_time() - t
-        if kernel._plain:
+        if not isinstance(info, MixtureInfo):
+            super().update(kernel, old, new, info)
             return
-        self._tune(kernel, cloud, dim)
-        kernel.reach.copy_((3 * kernel.reach).clamp(max=1))
+        offset = (info.proposed.position - old.position).T
+        offset = torch.linalg.solve_triangular(kernel.scale_tril, offset, upper=False)
+        jump = (info.accepted * offset.square().mean(0).clamp(max=4)).nan_to_num(0.0)
+        count, accepted, _ = self.scores.add(info.kind, info.accept_prob, jump)
+        gain = 1 / max(len(jump), 8) / (1 + self.followed)
+        surplus = accepted[WALK] - self.control.target * count[WALK]
+        kernel.scale.mul_((min(0.2, 3 * gain) * surplus).exp())
+        surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
+        kernel.reach.mul_((gain * surplus).exp()).clamp_(1e-3, 1.0)
 
-    def _tune(self, kernel, cloud, dim):
-        own = cloud[:, :dim] - cloud[:, :dim].mean(0)
-        if cloud.shape[1] > dim:
-            context = cloud[:, dim:] - cloud[:, dim:].mean(0)
-            context = context / context.std(0).clamp(min=1e-300)
-            if len(cloud) > 3 * context.shape[1]:
-                own = own - context @ (torch.linalg.pinv(context, rtol=1e-8) @ own)
-        root = cholesky_or(shrunk_covariance(own) if len(own) < 3 * dim or not kernel.surrogate._uses_values else own.T @ own / len(own), kernel.scale_tril.double())
-        if kernel.surrogate._uses_values:
-            slopes = kernel.surrogate._gradient(cloud)[:, :dim] @ root
-            e, v = torch.linalg.eigh(slopes.T.cov().view(dim, dim))
-            root = root @ (v * e.clamp(min=P("GC", 4) ** -4) ** -P("FE", 0.25))
-        kernel.mass_root[:dim] = root
-        # step size
-        starts = cloud[torch.randint(len(cloud), (64,), device=cloud.device)]
-        ladder = 0.9 * dim**-0.15 * 0.62 ** torch.arange(7).to(cloud)
-        size = ladder.repeat_interleave(64)[:, None]
-        position = starts.repeat(7, 1)
-        momentum = torch.randn_like(starts[:, :dim]).repeat(7, 1)
-        _, _, ratio = kernel._segment(position, kernel.surrogate._log_density(position), momentum, size * (0.6 + 0.8 * torch.rand_like(size)), torch.ones_like(size), 6)
-        loss = ratio.abs().nan_to_num(10.0).neg().exp().view(7, 64).mean(1)
-        good = (loss > P("IA", 0.85)).nonzero()
-        kernel.step_size.copy_(ladder[good[0, 0] if len(good) else -1])
-        most = int(P("LM", 60))
-        momentum = torch.randn_like(starts[:, :dim])
-        first = starts.repeat(2, 1)
-        position, size = first, kernel.step_size
-        momentum = torch.cat([momentum, -momentum]) + size / 2 * kernel._force(first)
-        def standard(x):
-            x = x[:, :dim].argsort(0).argsort(0).double() if P("RK", 0) else x[:, :dim]
-            x = x - x.mean(0)
-            return x / x.norm(dim=0)
-        z = standard(first)
-        for steps in range(1, most + 1):
-            position, momentum, _ = kernel._leapfrog(position, momentum, size, size)
-            memory = (standard(position) * z).sum(0).max().item()
-            if not memory > P("MEM", 0.2):
-                break
-        kernel.num_steps, kernel.num_segments = steps, max(1, min(int(P("KM", 3)), most // steps))
+    def _can_fit(self, kernel: Any, progress: float) -> bool:
+        dim = len(kernel.mass_root)
+        enough = len(self.visited) >= min(1.3 * quadratic_size(dim), 5 * dim) + 10
+        # Values are true wherever they were taken, but draws only once the chains have settled.
+        return enough and (kernel._learns_values or progress > 0.3)
 
-    def refit(self, kernel, population):
+    def _has_learned_enough(self, seen: int, planned: int) -> bool:
+        """Whether the next round of learning would cost more draws than it is likely to save.
+
+        A run is taken to be four times its planned warm-up, and a round to win back a part of the
+        moves that are still rejected.
+        """
+        if min(self.calm, self.settled) < 2 or seen < 0.2 * planned:
+            return False
+        return 0.4 * self.scores.miss(self.bias) < 0.35 * seen / max(4 * planned - seen, 1)
+
+    def _retune(self, kernel: Any, state: State, *, final: bool) -> None:
+        """Refit during MCMC, and plan the next fit."""
+        count, dim = len(state.position), len(kernel.mass_root)
+        seen, level, spread = self.evaluated.total, self.level, self.spread
+        self._fit(kernel, state, max(count, min(seen - self.last_fit, 1000) // 2, 10), final=final)
+        self.calm = 0 if abs(self.level - level) > 1 + math.sqrt(dim) / 2 else self.calm + 1
+        self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
+        growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
+        self.last_fit = seen
+        self.next_fit = int(seen * (growth if kernel._learns_values else 1.5)) + dim
+        first_dense = int(1.2 * quadratic_size(dim)) + 20 * dim
+        if seen < first_dense:
+            self.next_fit = min(self.next_fit, first_dense)
+        if not final:
+            kernel.reach.mul_(3).clamp_(max=1.0)
+            kernel._set_shares(0.5 if self.scores.walk_is_better else 0.1, 0.05, 0.25)
+            self.scores.fade()
+
+    def _fit(self, kernel: Any, state: State, recent: int, *, final: bool) -> None:
+        """Refit the surrogate and tune to it. The last `recent` states set the typical level."""
+        beta = state.beta[0]
+        self.level = self.visited.latest(beta, recent)[1].median().item() - self.bias
+        # A history too degenerate to fit leaves the last tuning in force, which is still valid.
+        with suppress(torch.linalg.LinAlgError):
+            if kernel._learns_values:
+                cloud = self._fit_values(kernel, beta, final=final)
+            else:
+                cloud = self._fit_draws(kernel, beta, len(state.position))
+            self.spread = cloud.std(0, correction=0)
+            if not kernel.plain and self.spread[: state.position.shape[1]].all():
+                tune_trajectories(kernel, cloud)
+
+    def _fit_values(self, kernel: Any, beta: Tensor, *, final: bool) -> Tensor:
+        """Fit to all evaluations, and return recent typical points."""
+        points, values = self.evaluated.latest(beta)
+        dim = points.shape[1]
+        # While it is still learning, the fit is encouraged to lead beyond the points seen.
+        margin = 0.15 if final else 0.4 if self.calm else 1.0
+        cloud = points[depths_below(self.level, values, dim, 4 * dim + 10)[0] <= 1]
+        if len(cloud) < 3:
+            return self.visited.latest(beta, 1)[0]
+        kernel.surrogate._refit(points, values, self.level, margin=margin)
+        return cloud[-max(min(len(cloud) // 2, 1500), 10 * dim + 20) :]
+
+    def _fit_draws(self, kernel: Any, beta: Tensor, num_chains: int) -> Tensor:
+        """Fit to the chains' states but for the earliest, and return them."""
+        num_steps = max(1, min(3 * self.visited.total // 4, len(self.visited)) // num_chains)
+        cloud = self.visited.latest(beta, num_steps * num_chains)[0][:, : len(kernel.mass_root)]
+        if not kernel._frozen and len(cloud.unique(dim=0)) >= 10:
+            by_chain = (torch.arange(len(cloud), device=cloud.device) % num_chains).argsort(
+                stable=True
+            )
+            kernel.surrogate.fit(cloud[by_chain])
+        return cloud
+
+    def refit(self, kernel: Any, population: State) -> None:
         super().refit(kernel, population)
-        if not self.visited.total:
-            self.evaluated.total = 0
-            self.evaluated.append(population)
+        self.stage = "walk"
         self.visited.total = 0
         self.visited.append(population)
-        self._fit(kernel, population, len(population.position))
-        self._set_shares(kernel, 0.05, 0.05, 0.05)
+        self._fit(kernel, population, len(population.position), final=True)
+        kernel.reach.mul_(2).clamp_(max=1.0)
+        kernel._set_shares(0.5 if self.scores.walk_is_better else 0.05, 0.02, 0.02)
+        self.scores.fade()
 
-    def finish(self, kernel, state):
-        n, a, j = self.stats.tolist()
-        if not kernel.num_steps:
+    def finish(self, kernel: Any, state: State) -> None:
+        if self.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
+            kernel.num_leaps = 0
             return
-        useless = n[0] >= 10 and j[0] / n[0] > j[3] / max(n[3], 1)
-        miss = 1 - a[3] / max(n[3], 1)
-        if self.evaluated.total > 1.03 * self.last_fit:
-            reach = kernel.reach.clone()
-            self._retune(kernel, state, self.evaluated.total, 1e9)
-            kernel.reach.copy_(reach)
-        guard = min(1.0, 0.1 + 4 * miss)
-        self._set_shares(kernel, 0.95 if useless else P("FW", 0.04) * guard, P("FS", 0.06) * guard, P("FH", 0.15) * guard)
+        if 0 < self.last_fit < self.evaluated.total:
+            self._retune(kernel, state, final=True)
+        self._guard(kernel)
+
+    def _guard(self, kernel: Any) -> None:
+        """Share out the moves that rescue a stuck chain, in proportion to the surrogate's faults."""
+        guard = min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
+        if self.scores.walk_is_better:
+            kernel._set_shares(0.9, 0.01, 0.01)
+        else:
+            kernel._set_shares(0.04 * guard, 0.06 * guard, 0.15 * guard)
+
+    def follow(self, kernel: Any, old: State, new: State, info: Info) -> None:
+        self.followed += 1
+        self.update(kernel, old, new, shift_ratio(info, self.bias))
+        # The chance of a refit falls to zero, which the chain needs to converge, but its sum grows
+        # without bound, so learning never ends.
+        due = torch.rand(()) < 3 / (self.followed + 100)
+        if due and self.evaluated.total >= self.last_fit + 100:
+            self._retune(kernel, new, final=True)
+            self._guard(kernel)
+            self.scores.fade()

@@ -1,6 +1,7 @@
 """Hamiltonian moves on a learned gradient."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,126 +10,253 @@ from torch import distributions as dist
 
 from torchmc._adapt.base import Adapter
 from torchmc._adapt.history import joint_position
-from torchmc._adapt.surrogate import SurrogateAdapter
+from torchmc._adapt.mixture import HOT, SHORT, WALK, MixtureInfo
+from torchmc._adapt.surrogate import SurrogateAdapter, history_size
 from torchmc._checks import check_choice, check_int, check_positive
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
-from torchmc._kernels.metropolis import Move, accept
-from torchmc._state import Evaluate, State, where_rows
+from torchmc._kernels.metropolis import Move, accept, metropolis
+from torchmc._state import Evaluate, Info, State, where_rows
+from torchmc._targets.density import Traits
 from torchmc.surrogates._base import Surrogate
-from torchmc.surrogates._values.regression import P, ValueRegression, quadratic_size
-
-WALK, SHORT, HOT, FULL = range(4)
+from torchmc.surrogates._values.cloud import quadratic_size
+from torchmc.surrogates._values.regression import ValueRegression
 
 
 class KernelHMC(AdaptiveMetropolis):
-    def __init__(self, *, surrogate=None, adaptation="warmup", step_size=None, num_steps=None):
+    """Hamiltonian Monte Carlo for targets with no gradient, at one evaluation per move.
+
+    It starts as adaptive Metropolis, fits a surrogate `f` to its history, and then proposes the
+    end `y` of a few Hamiltonian moves that each leave `exp(f)` invariant. The real target `p`
+    decides, with probability `min(1, p(y) exp(f(x)) / (p(x) exp(f(y))))`, so the draws are exact
+    however poor the surrogate is. If it does not help, the kernel goes back to the random walk.
+
+    Args:
+        surrogate: An estimator from `torchmc.surrogates`; `ValueRegression()` by default. One that
+            is already fitted, to unconstrained points, is kept as it is.
+        adaptation: "warmup" freezes everything when warm-up ends. "vanishing" goes on refitting
+            with a probability that falls to zero.
+        step_size: With `num_steps`, gives plain kernel HMC (Strathmann and others): one untuned
+            trajectory with unit mass. Each is a number, or a range `(low, high)` to draw from.
+        num_steps: The number of leapfrog steps of that trajectory.
+
+    Example:
+        >>> chains = sample(BlackBox(log_density), KernelHMC(), init=[0.0, 0.0])
+    """
+
+    _pieces = ("_leapfrog",)
+    mass_root: Tensor
+    leap: Tensor
+    reach: Tensor
+    shares: Tensor
+    num_leaps: int
+    num_segments: int
+
+    def __init__(
+        self,
+        *,
+        surrogate: Surrogate | None = None,
+        adaptation: str = "warmup",
+        step_size: float | tuple[float, float] | None = None,
+        num_steps: int | tuple[int, int] | None = None,
+    ) -> None:
         super().__init__()
+        if not isinstance(surrogate, Surrogate | None):
+            raise TypeError(
+                f"surrogate={surrogate!r} is not an estimator; pass an instance from "
+                "torchmc.surrogates, such as Lite()."
+            )
+        if (step_size is None) != (num_steps is None):
+            raise ValueError("Give both step_size and num_steps, or neither to have them tuned.")
         self.surrogate = ValueRegression() if surrogate is None else surrogate
         self.adaptation = check_choice("adaptation", adaptation, ("warmup", "vanishing"))
-        self._plain = None if step_size is None else (step_size, num_steps)
-        self._fixed = self.surrogate.fitted
+        self.plain = step_size is not None
+        if self.plain:
+            self.step_size = _range("step_size", step_size, check_positive)
+            self.num_steps = _range("num_steps", num_steps, check_int)
 
-    def setup(self, state):
+    def _bind(self, traits: Traits) -> None:
+        super()._bind(traits)
+        space = traits.space
+        self._frozen = self.surrogate.fitted
+        self._learns_values = self.surrogate._uses_values and not self._frozen
+        if not self._frozen:
+            self.surrogate._check_size(space.dim, space.device, history_size(space.dim))
+        elif self.surrogate._dim != space.dim:
+            raise ValueError(
+                f"The surrogate was fitted in {self.surrogate._dim} dimensions, and the target has "
+                f"{space.dim}. Fit it to unconstrained points of this target, or pass it unfitted."
+            )
+
+    def setup(self, state: State) -> None:
         super().setup(state)
-        joint = joint_position(state)
+        joint = state.position.double() if self._frozen else joint_position(state)
         self._keep(
             mass_root=torch.eye(joint.shape[1], state.position.shape[1]).to(joint),
-            step_size=joint.new_tensor(0.1),
-            reach=joint.new_tensor(1.0),
-            shares=joint.new_tensor([1.0, 1.0, 1.0]),
-            num_steps=0,
+            leap=joint.new_ones(()),
+            reach=joint.new_ones(()),
+            shares=joint.new_zeros(3),
+            num_leaps=0,
             num_segments=1,
         )
 
-    def proposal(self, state):
-        if not self.num_steps and self._plain is None:
+    def proposal(self, state: State) -> dist.Distribution:
+        """The random walk until the first fit; then the momenta of one move, `[C, segments, D]`."""
+        if not (self.num_leaps or self.plain):
             return super().proposal(state)
         count, dim = state.position.shape
         zero = self.mass_root.new_zeros(count, self.num_segments, dim)
-        return dist.Independent(dist.Normal(zero, zero + 1, validate_args=False), 2, validate_args=False)
+        normal = dist.Normal(zero, zero + 1, validate_args=False)
+        return dist.Independent(normal, 2, validate_args=False)
 
-    def _move(self, state, evaluate):
-        if self._plain is not None:
-            return self._plain_move(state, evaluate)
-        if not self.num_steps:
-            return super()._move(state, evaluate)
-        return self._mixed_move(state, evaluate)[0]
+    def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
+        if self.plain:
+            return metropolis(state, self._plain_move(state, evaluate))
+        if self.num_leaps:
+            return self._mixed_step(state, evaluate)
+        return super().step(state, evaluate)
 
-    def _plain_move(self, state, evaluate):
-        (low, high), (fewest, most) = self._plain
-        position = joint_position(state)
-        first = momentum = self.proposal(state).sample()[:, 0]
-        size = low + (high - low) * torch.rand_like(position[:, :1])
+    def _points(self, state: State) -> Tensor:
+        """What the surrogate sees. In a Gibbs block, one learned here also sees the others."""
+        return joint_position(state)[:, : len(self.mass_root)]
+
+    def _plain_move(self, state: State, evaluate: Evaluate) -> Move:
+        (low, high), (fewest, most) = self.step_size, self.num_steps
+        position, first = self._points(state), self.proposal(state).sample()[:, 0]
+        size = low + (high - low) * torch.rand_like(first[:, :1])
         length = torch.randint_like(size, fewest, most + 1)
-        force = self.surrogate.gradient(position) @ self.mass_root
-        for i in range(most):
-            step = size * (length > i)
-            momentum = momentum + step / 2 * force
-            position = position + step * momentum @ self.mass_root.T
-            force = self.surrogate.gradient(position) @ self.mass_root
-            momentum = momentum + step / 2 * force
+        force = self._force(position)
+        momentum = first.addcmul(size, force, value=0.5)
+        for done in range(most):
+            running = size * (length > done)
+            position, momentum, force = self._leapfrog(position, momentum, running, running)
+        momentum = momentum.addcmul(size, force, value=-0.5)
         end = position[:, : first.shape[1]].to(state.position)
-        return Move(evaluate(end, state.beta), ((first.square() - momentum.square()).sum(1) / 2).to(end))
+        return Move(evaluate(end, state.beta), _energy_released(first, momentum).to(end))
 
-    def _mixed_move(self, state, evaluate):
+    def _mixed_step(
+        self, state: State, evaluate: Evaluate, push: Tensor | None = None
+    ) -> tuple[State, Info]:
+        """Make one of four kinds of move in each chain, chosen independently of its state.
+
+        Args:
+            push: Warm-up only: extra momentum `[C, D]`. Pushed proposals are never accepted.
+        """
         momenta = self.proposal(state).sample()
-        position = joint_position(state)
-        luck = torch.rand_like(position[:, :1])
-        kind = (luck > self.shares).sum(1, keepdim=True)
-        power = torch.where(kind == HOT, 1 / (1 + P("HT", 1) * 3 / math.sqrt(momenta.shape[2] + 1) * torch.rand_like(luck)), 1.0)
-        reach = self.reach * torch.where(kind == SHORT, 0.1 + 0.3 * torch.rand_like(luck), 1.0)
-        first = value = self.surrogate._log_density(position)
-        for momentum in momenta.unbind(1):
-            size = self.step_size * reach * (0.6 + 0.8 * torch.rand_like(luck))
-            end, end_value, log_ratio = self._segment(position, value, momentum, size, power, self.num_steps)
-            accepted = accept(log_ratio)
-            position, value = where_rows(accepted, end, position), torch.where(accepted, end_value, value)
-        walk = kind[:, 0] == WALK
+        position, dim = self._points(state), state.position.shape[1]
+        choice, amount = torch.rand(2, len(position), 1, dtype=momenta.dtype, device=momenta.device)
+        kind = (choice > self.shares).sum(1, keepdim=True)
+        power = 1 / (1 + (kind == HOT) * amount * (3 / math.sqrt(dim + 1)))
+        leap = self.leap * self.reach * torch.where(kind == SHORT, 0.1 + 0.3 * amount, 1.0)
+        if push is not None:
+            momenta[:, -1] += push
+        end, log_correction = self._travel(position, momenta, leap, power)
+
+        kind = kind[:, 0]
         walked = state.position + self.scale * torch.randn_like(state.position) @ self.scale_tril.T
-        end = where_rows(walk, walked, position[:, : walked.shape[1]].to(walked))
-        correction = torch.where(walk, 0.0, power[:, 0] * (first - value))
-        return Move(evaluate(end, state.beta), correction.to(end)), kind[:, 0]
+        end = where_rows(kind == WALK, walked, end[:, :dim].to(walked))
+        log_correction = torch.where(kind == WALK, 0.0, log_correction).to(walked)
+        if push is not None:
+            pushed = (push != 0).any(1) & (kind != WALK)
+            kind, log_correction = (
+                kind.masked_fill(pushed, HOT),
+                log_correction.masked_fill(pushed, -math.inf),
+            )
+        new, info = metropolis(state, Move(evaluate(end, state.beta), log_correction))
+        return new, MixtureInfo(info.accepted, info.log_ratio, info.proposed, kind=kind)
 
-    def _segment(self, position, value, momentum, size, power, num_steps):
-        kick = size * power
-        end, last = position, momentum.addcmul(kick, self._force(position), value=0.5)
-        for _ in range(num_steps):
-            end, last, force = self._leapfrog(end, last, size, kick)
-        last = last.addcmul(kick, force, value=-0.5)
-        end_value = self.surrogate._log_density(end)
-        return end, end_value, power[:, 0] * (end_value - value) + (momentum.square() - last.square()).sum(1) / 2
+    def _travel(
+        self, position: Tensor, momenta: Tensor, leap: Tensor, power: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Run HMC on `exp(power * surrogate)`, one accepted or rejected segment per momentum.
 
-    def _force(self, position):
-        return self.surrogate._gradient(position) @ self.mass_root
+        The segments are identically distributed and each is reversible, so the whole journey is
+        too, and its proposal ratio is the ratio of that density. Fresh momenta also change the
+        energy, which one long trajectory cannot, and which the tails need in order to mix.
+        """
+        start = height = power[:, 0] * self.surrogate._log_density(position)
+        for momentum in momenta.unbind(1):
+            # The occasional much smaller step lets a chain leave a place where the fit is stiff.
+            size = 1.3 * leap * torch.rand_like(leap) ** 0.3
+            end, last = self._integrate(position, momentum, size, size * power, self.num_leaps)
+            end_height = power[:, 0] * self.surrogate._log_density(end)
+            accepted = accept(end_height - height + _energy_released(momentum, last))
+            position, height = (
+                where_rows(accepted, end, position),
+                end_height.where(accepted, height),
+            )
+        return position, start - height
 
-    def _leapfrog(self, position, momentum, size, kick):
-        position = torch.addmm(position, size * momentum, self.mass_root.T)
+    def _integrate(
+        self, position: Tensor, momentum: Tensor, size: Tensor, kick: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """`count` leapfrog steps, moving by `size * momentum` and pushing by `kick * force`."""
+        force = self._force(position)
+        momentum = momentum.addcmul(kick, force, value=0.5)
+        for _ in range(count):
+            position, momentum, force = self._leapfrog(position, momentum, size, kick)
+        return position, momentum.addcmul(kick, force, value=-0.5)
+
+    def _leapfrog(
+        self, position: Tensor, momentum: Tensor, size: Tensor, kick: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        position = position.addmm(size * momentum, self.mass_root.t())
         force = self._force(position)
         return position, momentum.addcmul(kick, force), force
 
-    def _trajectory(self, position, num_steps, momentum=None):
-        position = position.double()
-        if momentum is None:
-            momentum = torch.randn_like(position[:, : self.mass_root.shape[1]])
-        size = self.step_size
-        momentum = momentum + size / 2 * self._force(position)
-        path = [position]
-        for _ in range(num_steps - 1):
-            position, momentum, _ = self._leapfrog(position, momentum, size, size)
+    def _force(self, position: Tensor) -> Tensor:
+        if not self.surrogate._dim:
+            return torch.zeros_like(position[:, : self.mass_root.shape[1]])
+        return self.surrogate._gradient(position).mm(self.mass_root)
+
+    def _trajectory(self, position: Tensor, num_steps: int) -> Tensor:
+        """Paths `[num_steps, C, D]` from `position` with fresh momenta, for plots."""
+        path = [position.double()]
+        momentum = torch.randn_like(path[0])
+        size = self.leap.new_tensor(sum(self.step_size) / 2) if self.plain else self.leap
+        while len(path) < num_steps:
+            position, momentum = self._integrate(path[-1], momentum, size, size, 1)
             path.append(position)
         return torch.stack(path)
 
-    def _adapter(self):
-        if self._plain is not None and self._fixed:
+    def _set_shares(self, walk: float, short: float, hot: float) -> None:
+        self.shares.copy_(torch.tensor([walk, short, hot]).cumsum(0))
+
+    def _piece_calls(self) -> int:
+        return self.num_steps[1] if self.plain else self.num_leaps * self.num_segments
+
+    def _warnings(self) -> list[str]:
+        if self.plain or (self.num_leaps and self.shares[0] < 0.5):
+            return []
+        return [
+            "The surrogate did not help, so KernelHMC moved as adaptive Metropolis. The draws are "
+            "still valid. A longer warm-up may help, as may parameters in which the log density "
+            "is smoother."
+        ]
+
+    def _adapter(self) -> Adapter | None:
+        if self.plain and self._frozen:
             return None
         return SurrogateAdapter(noisy=self._noisy)
 
-    def _suggest_chains(self, dim, max_evaluations):
-        return 8 if max_evaluations is None else max(4, min(int(P("CH", 24)), max_evaluations // 500))
+    def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
+        # Chains share the fit and the time per leapfrog step, so more are better until they
+        # become too short to judge.
+        return 8 if max_evaluations is None else max(4, min(32, max_evaluations // 600))
 
-    def _suggest_warmup(self, dim, num_chains, max_evaluations):
-        needed = int(1.5 * min(quadratic_size(dim), 8000)) + 30 * dim + 500
+    def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
+        needed = int(1.5 * quadratic_size(dim)) + 30 * dim + 500
         if max_evaluations is None:
             return max(100, max(needed, min(4000, 500 * dim + 1000)) // num_chains)
         share = min(max_evaluations // 4, 12_000 + 2 * needed)
         return max(share, min(needed, int(0.45 * max_evaluations))) // num_chains
+
+
+def _energy_released(first: Tensor, last: Tensor) -> Tensor:
+    return (first.square() - last.square()).sum(1) / 2
+
+
+def _range(name: str, value: Any, check: Callable[[str, Any], Any]) -> tuple[Any, Any]:
+    ends = value if isinstance(value, tuple | list) else (value, value)
+    if len(ends) != 2 or check(name, ends[0]) > check(name, ends[1]):
+        raise ValueError(f"{name}={value!r} is not a range; pass a number or (low, high).")
+    return check(name, ends[0]), check(name, ends[1])

@@ -7,6 +7,7 @@ import torch
 from torchmc._adapt.base import Phase
 from torchmc._adapt.noise import NoiseGauge
 from torchmc._kernels.base import Kernel
+from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._mcmc.compiled import Compiler
 from torchmc._state import Info, State
@@ -17,9 +18,7 @@ from torchmc._targets.density import Density, Traits
 def bind_kernel(kernel: Kernel | None, traits: Traits) -> Kernel:
     """Copy the user's kernel, or make the default, and check it against the target."""
     if kernel is None:
-        from torchmc import _kernels
-
-        kernel = getattr(_kernels, "KernelHMC", _kernels.AdaptiveMetropolis)()
+        kernel = KernelHMC()
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel={kernel!r} is not a kernel; pass an instance such as KernelHMC().")
     kernel = copy.deepcopy(kernel).to(traits.space.device)

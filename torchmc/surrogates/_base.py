@@ -88,6 +88,13 @@ class Surrogate(Stateful):
             )
         return points
 
+    def _check_size(self, dim: int, device: torch.device, count: int) -> None:
+        """Refuse a fit to `count` points that could not be held in memory."""
+
+    def _cost(self) -> float:
+        """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""
+        return 2.0
+
     def _fit(self, points: Tensor, values: Tensor | None) -> None:
         raise NotImplementedError
 

@@ -69,7 +69,7 @@ class LeastSquares:
             residual[:, None] - basis @ weights, leverage[:, None] + basis.square() @ shrink
         )
         # Among penalties that predict about equally well, the largest extrapolates most tamely.
-        best = int((errors <= 1.01 * errors.min()).nonzero().max())
+        best = int((errors <= 1.01 * errors.min()).cumsum(0).argmax())
         coefficients = to_features @ weights[:, best]
         coefficients[: len(self.to_features)] += self.to_features @ projection
         return Solution(coefficients, errors[best].item())

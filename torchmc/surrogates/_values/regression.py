@@ -1,192 +1,131 @@
 """Kernel ridge regression on log density values."""
 
 import math
-import os
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchmc._checks import check_int
+from torchmc._checks import check_int, check_memory
 from torchmc.surrogates._base import Surrogate
-from torchmc.surrogates._values.least_squares import LeastSquares, Solution
-from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial, Term
+from torchmc.surrogates._values.cloud import Cloud, quadratic_size
+from torchmc.surrogates._values.selection import Selection
+from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
+from torchmc.surrogates._values.walls import Walls
 
-_MAX_QUADRATIC = 8000
-_EXACT = 0.02
-
-
-def P(name, default):
-    return float(os.environ.get(name, default))
-
-
-def quadratic_size(dim: int) -> int:
-    return (dim + 1) * (dim + 2) // 2
-
-
-def relevance(values: Tensor, level: float, dim: int, at_least: int) -> tuple[Tensor, float]:
-    deficit = (level - values).clamp(min=0)
-    rank = min(at_least, max(1, int(0.9 * len(values))))
-    depth = max(P("S0", 1) * (2 + math.sqrt(dim)), deficit.kthvalue(rank).values.item())
-    return deficit / depth, depth
+# Beyond the points seen, the density falls as |u|^-4 along each whitened axis.
+_TAIL_POWER = 4.0
+_FIRST_WIDTH = 2.0
 
 
 class ValueRegression(Surrogate):
-    _uses_values = True
+    """A log density fitted to its own values by weighted ridge regression.
 
-    def __init__(self, *, max_centres: int = int(P("MC", 500))) -> None:
+    The fit is a quadratic plus whichever of these lower its leave-one-out error: splines along
+    each coordinate, a radial term, and a Gaussian or quartic kernel in a learned metric. Points
+    far below the typical value count for little, and values of `-inf` teach it flat walls. Unlike
+    score matching it needs no draws from the density, only points where the density is known.
+
+    Args:
+        max_centres: The most centres that the kernel term may use.
+
+    Attributes:
+        error: The typical leave-one-out error of the fit, in nats.
+
+    Example:
+        >>> points = torch.randn(200, 2)
+        >>> surrogate = ValueRegression().fit(points, -points.cosh().sum(1))
+        >>> slope = surrogate.gradient([0.5, 0.0])
+    """
+
+    _uses_values = True
+    error: float
+    _active: list[str]
+    _walled: bool
+    _width: float
+    _bending: Tensor
+    _centre: Tensor
+    _whitening: Tensor
+    _low: Tensor
+    _high: Tensor
+
+    def __init__(self, *, max_centres: int = 500) -> None:
         super().__init__()
         self.max_centres = check_int("max_centres", max_centres)
         empty = torch.empty(0, dtype=torch.float64)
-        self._keep(error=math.nan, _active=[], _width=2.0, _info="")
-        self._keep(**dict.fromkeys("_centre _whitening _low _high _pull _bending".split(), empty))
-        self._quadratic = Quadratic()
-        self._terms = nn.ModuleDict({t.__name__: t() for t in (Bends, Radial, Polynomial, Gaussian)})
+        self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH)
+        self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
+        kinds = (Quadratic, Bends, Radial, Polynomial, Gaussian)
+        self._terms: Any = nn.ModuleDict({kind.__name__: kind() for kind in kinds})
+        self._walls = Walls()
 
-    def _fit(self, points, values):
-        self._bending, self._width, self._dim = points.new_empty(0), 2.0, 0
-        level = values[values.isfinite()].quantile(0.75).item()
-        for _ in range(3):
-            self._refit(points, values, level)
+    def _check_size(self, dim: int, device: torch.device, count: int) -> None:
+        width = min(quadratic_size(dim), count) + 8 * dim + self.max_centres
+        remedy = "Fit to fewer points, or lower max_centres."
+        check_memory(f"A fit to {count:,} points", 24 * count * width, device, remedy)
 
-    def _refit(self, points: Tensor, values: Tensor, level: float) -> None:
-        finite = values.isfinite()
-        points, values = points[finite], values[finite]
-        count, dim = points.shape
-        size = quadratic_size(dim)
-        full = size <= _MAX_QUADRATIC and count >= 1.15 * size + 4
-        depths, depth = relevance(values, level, dim, int(1.5 * (size if full else 2 * dim)) + 10)
-        if self.fitted and P("HINGE", 0):
-            hole = (depths > 3) & (self._log_density(points) + self._level > level - 3 * depth)
-            depths = torch.where(hole, 3.0, depths)
-            values = torch.where(hole, level - 3 * depth, values)
-        keep = depths < 30
-        points, values, depths = points[keep], values[keep] - level, depths[keep]
-        self._level = level
-        weights = (1 + depths.square()) ** -P("WP", 2)
-        centre = weights @ points / weights.sum()
-        deviation = points - centre
-        covariance = (deviation.T * weights) @ deviation / weights.sum()
-        sd = covariance.diagonal().sqrt()
-        sd = torch.where(sd > 1e-14 * centre.abs(), sd, 1.0)
-        identity = torch.eye(dim).to(points)
-        correlation = covariance / sd / sd[:, None] + 1e-12 * identity if full else identity
-        spectrum, rotation = torch.linalg.eigh(correlation)
-        spectrum = spectrum.clamp(min=1e-14)
-        axes = rotation * spectrum.sqrt() @ rotation.T
-        whitening = (rotation * spectrum.rsqrt() @ rotation.T) / sd[:, None]
-        white = deviation @ whitening
-        core = white[depths <= 1]
+    def _fit(self, points: Tensor, values: Tensor | None) -> None:
+        assert values is not None
+        finite = values[values.isfinite()]
+        if len(finite) < 2 or (values == math.inf).any():
+            raise ValueError("values must hold at least two finite log densities, and no +inf.")
+        self._check_size(points.shape[1], points.device, len(points))
+        self._bending, self._width = points.new_empty(0), _FIRST_WIDTH
+        for _ in range(2):  # the second search starts from the metric that the first one learned
+            self._refit(points, values, finite.quantile(0.75).item(), margin=0.1)
 
-        pairs = torch.triu_indices(dim, dim) if full else torch.arange(dim).expand(2, -1)
-        quadratic = Quadratic(pairs.to(points.device))
-        base = LeastSquares.of(quadratic.features(white), values, weights)
-        base_terms: list[Term] = []
-        best, best_terms = base.solve(), []
-        log = [f"n={len(white)} q={best.error:.3f}"]
+    def _refit(self, points: Tensor, values: Tensor, level: float, *, margin: float) -> None:
+        """Fit again, going on from the metric learned so far.
 
-        def better(a: Solution, b: Solution) -> bool:
-            return a.error < 0.97 * b.error - 0.002
+        Args:
+            level: The typical log density.
+            margin: How far beyond the points the fit is believed, in half-widths of their box.
+        """
+        cloud = Cloud.of(points, values, level)
+        bending = torch.eye(points.shape[1]).to(points)
+        if len(self._bending):
+            change = torch.linalg.solve(cloud.whitening, self._whitening)
+            bending = change @ self._bending @ change.T
+        selection = Selection(cloud, bending, self._width, self.max_centres)
+        model = selection.run()
+        terms = {type(term).__name__: term for term in model.assigned()}
+        self._terms.update(terms)
+        self._active, self.error, self._dim = list(terms)[1:], model.error, points.shape[1]
+        self._bending, self._width = selection.bending, selection.width
+        self._centre, self._whitening = cloud.centre, cloud.whitening
 
-        def spare() -> int:
-            return int(weights.sqrt().sum()) - base.basis.shape[1]
+        # A fit that is nearly exact has found the true form, and holds well beyond the points.
+        margin = min(2.0, margin + 0.01 / max(model.error, 1e-9))
+        seen = cloud.within(2)
+        low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
+        self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
 
-        for make in (
-            lambda: Radial(dim * torch.tensor([0.1, 0.4, 1.6]).to(white)),
-            lambda: Bends.along(axes, core, max(2, min(8, spare() // (8 * dim)))),
-        ):
-            term = make()
-            if best.error < _EXACT or spare() < 2 * term.size():
-                continue
-            features = term.features(white)
-            solution = base.solve_with(features)
-            log.append(f"{type(term).__name__[0]}={solution.error:.3f}")
-            if better(solution, best):
-                best, best_terms = solution, [*base_terms, term]
-                wider = base.extended(features)
-                if wider.solve().error < 1.05 * best.error:
-                    base, base_terms = wider, best_terms
+        self._walled = False
+        void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
+        self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
+        self._walled = len(self._walls.offsets) > 0
 
-        if best.error >= _EXACT and spare() >= 30 and base.basis.shape[1] < 2000:
-            unwhiten = axes * sd  # raw = white @ unwhiten
-            bending = unwhiten @ self._bending @ unwhiten.T if len(self._bending) else identity
-            generator = torch.Generator().manual_seed(count)
-            luck = torch.empty(len(white), dtype=torch.float64).exponential_(generator=generator).to(white)
-
-            def kernel(kind, width, number):
-                e, v = torch.linalg.eigh(bending)
-                e = (e / e[-1]).clamp(min=1e-12) ** P("ME", 0.5) + P("MF", 0.001)
-                metric = v * (e / e.sum()) @ v.T
-                radius = (white @ metric * white).sum(1)
-                centres = white[(weights.sqrt() * (1 + radius) / luck).topk(number).indices]
-                term = kind(centres, metric / width**2)
-                solution = base.solve_with(term.features(white))
-                log.append(f"{kind.__name__[0]}{width:.1f}/{number}={solution.error:.3f}")
-                return solution, term, kind, width
-
-            most = min(self.max_centres, int(0.6 * spare()))
-            few = min(int(P("FEW", 160)), most)
-            trials = [kernel(Polynomial, 1.5, few)] + [kernel(Gaussian, self._width * f, few) for f in (0.7, 1.4)]
-            self._width = min(max(min(trials[1:], key=lambda t: t[0].error)[3], 0.4), 5.0)
-            top = min(trials, key=lambda t: t[0].error)
-
-            def bend(trial):
-                solution, term = trial[:2]
-                term.assign(solution.coefficients[-term.size() :])
-                sub = core[-1000:]
-                slope = term.add_gradient(torch.zeros_like(sub), sub)
-                if base_terms and P("BB", 1):
-                    rest = solution.coefficients[quadratic.size() :]
-                    for other in base_terms:
-                        rest = other.assign(rest)
-                        other.add_gradient(slope, sub)
-                design = torch.cat([torch.ones_like(sub[:, :1]), sub], 1)
-                slope = slope - design @ torch.linalg.solve(design.T @ design + 1e-9 * torch.eye(dim + 1).to(sub), design.T @ slope)
-                return slope.T @ slope / len(sub) + 1e-300 * identity
-
-            for _ in range(int(P("IT", 1))):
-                old, bending = bending, bend(top)
-                trial = kernel(top[2], top[3], few)
-                if trial[0].error < top[0].error:
-                    top = trial
-                elif trial[0].error > 1.05 * top[0].error:
-                    bending = old
-                    break
-            if most > 1.3 * few and top[0].error >= _EXACT and top[0].error < 1.02 * best.error:
-                for kind in {top[2]: 0, Polynomial: 0} if math.comb(dim + 4, 4) < 1.1 * most + size and top[0].error < 2 * trials[0][0].error and P("PB", 1) else [top[2]]:
-                    trial = kernel(kind, 1.5 if kind is Polynomial else top[3], most)
-                    if better(trial[0], top[0]):
-                        top = trial
-            self._bending = whitening @ bend(top) @ whitening.T
-            if better(top[0], best):
-                best, best_terms = top[0], [*base_terms, top[1]]
-
-        rest = quadratic.assign(best.coefficients)
-        for term in best_terms:
-            rest = term.assign(rest)
-            self._terms[type(term).__name__] = term
-        self._active = [type(term).__name__ for term in best_terms]
-        self._quadratic, self.error, self._dim = quadratic, best.error, dim
-        self._centre, self._whitening = centre, whitening
-        seen = white[depths <= 2]
-        low, high = seen.amin(0), seen.amax(0)
-        margin = (high - low).clamp(min=1.0) / 2 * min(2.0, P("MG", 0.2) + 0.03 / max(best.error, 1e-9))
-        self._low, self._high = low - margin, high + margin
-        self._pull = P("PULL", 12) / (self._high - self._low)
-        self._info = " ".join(log) + f" {self._active}"
+    def _cost(self) -> float:
+        sizes = [self._terms[name].size() for name in self._active]
+        return 1 + 0.3 * self._walled + sum(0.4 + size / 250 for size in sizes)
 
     def _log_density(self, points: Tensor) -> Tensor:
         white = (points - self._centre) @ self._whitening
         inside = white.clamp(self._low, self._high)
-        total = self._quadratic.value(inside) - (white - inside).abs() @ self._pull
+        beyond = torch.where(white == inside, 1.0, white / inside)
+        total = self._terms["Quadratic"].value(inside) - _TAIL_POWER * beyond.log().sum(1)
         for name in self._active:
             total = total + self._terms[name].value(inside)
-        return total
+        return total + self._walls.value(white) if self._walled else total
 
     def _gradient(self, points: Tensor) -> Tensor:
-        white = (points - self._centre) @ self._whitening
+        terms, whitening = self._terms, self._whitening
+        white = (points - self._centre).mm(whitening)
         inside = white.clamp(self._low, self._high)
-        total = self._quadratic.gradient(inside)
+        total = terms["Quadratic"].gradient(inside)
         for name in self._active:
-            total = self._terms[name].add_gradient(total, inside)
-        total = torch.where(white == inside, total, self._pull.copysign(inside - white))
-        return total @ self._whitening.T
+            total = terms[name].add_gradient(total, inside)
+        total = total.where(white == inside, white.reciprocal().mul_(-_TAIL_POWER))
+        if self._walled:
+            total = self._walls.add_gradient(total, white)
+        return torch.nn.functional.linear(total, whitening)

@@ -104,7 +104,9 @@ class Bends(Term):
         self.back = (self.directions * self.coefficients).T.contiguous()
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
-        return total.addmm_(torch.addmm(self.offsets, points, self.directions).sigmoid_(), self.back)
+        return total.addmm_(
+            torch.addmm(self.offsets, points, self.directions).sigmoid_(), self.back
+        )
 
 
 class Radial(Term):

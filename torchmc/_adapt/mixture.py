@@ -1,0 +1,59 @@
+"""The kinds of move that KernelHMC mixes, and how each has fared."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchmc._state import Info
+from torchmc._stateful import Stateful
+
+# A random-walk step; a short trajectory; one on a flattened surrogate; an ordinary one.
+WALK, SHORT, HOT, FULL = range(4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureInfo(Info):
+    """Also says which kind of move `[C]` each chain made."""
+
+    kind: Tensor
+
+
+class Scoreboard(Stateful):
+    """Per kind of move: the number made, and their summed acceptance and squared jump."""
+
+    totals: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._keep(totals=torch.zeros(3, 4, dtype=torch.float64, device=device))
+
+    def add(self, kind: Tensor, accept_prob: Tensor, jump: Tensor) -> Tensor:
+        """Record one step, and return its own totals."""
+        rows = torch.stack([torch.ones_like(jump), accept_prob, jump]).double()
+        totals = rows @ torch.nn.functional.one_hot(kind, 4).double()
+        self.totals += totals
+        return totals
+
+    def fade(self) -> None:
+        """Mostly forget, because the surrogate has changed."""
+        self.totals *= 0.15
+
+    def miss(self, noise_bias: float) -> float:
+        """The share of ordinary moves lost to the surrogate's error, rather than to noise."""
+        count, accepted, _ = self.totals[:, FULL].tolist()
+        # What a perfect surrogate would reach, for normal noise of variance `noise_bias`.
+        ceiling = 0.5 + 0.5 * torch.special.erfcx(torch.tensor(math.sqrt(noise_bias))).item()
+        return max(0.0, 1 - accepted / max(count, 1.0) / ceiling)
+
+    @property
+    def short_acceptance(self) -> Tensor:
+        """The acceptance rate of short moves, taken to be high until some have been made."""
+        count, accepted, _ = self.totals[:, SHORT]
+        return (accepted + 2) / (count + 2)
+
+    @property
+    def walk_is_better(self) -> bool:
+        count, _, jump = self.totals.tolist()
+        return count[WALK] >= 10 and jump[WALK] * count[FULL] > jump[FULL] * count[WALK]

@@ -1,0 +1,82 @@
+"""Evaluated points, weighted by how much they matter and whitened."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Beyond this many coefficients, about 125 dimensions, the quadratic stays diagonal.
+MAX_QUADRATIC = 8000
+
+
+def quadratic_size(dim: int) -> int:
+    """The number of coefficients in the largest quadratic that will be fitted."""
+    size = (dim + 1) * (dim + 2) // 2
+    return size if size <= MAX_QUADRATIC else 2 * dim + 1
+
+
+def depths_below(level: float, values: Tensor, dim: int, at_least: int) -> tuple[Tensor, float]:
+    """How far each value lies below `level`, and the unit in which that is given.
+
+    The unit is the spread of log densities in a typical set, widened until `at_least` points lie
+    within one unit. Points of zero density are infinitely deep.
+    """
+    deficit = (level - values).clamp(min=0)
+    # Users also mark zero density by NaN, or by a number such as -1e10.
+    deficit = deficit.where(deficit < 1e6 + 100 * abs(level), math.inf)
+    rank = max(1, min(at_least, int(0.9 * deficit.isfinite().sum())))
+    unit = max(2 + math.sqrt(dim), deficit.kthvalue(rank).values.item())
+    return deficit / unit, unit
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """A regression problem in whitened coordinates, `points = (raw - centre) @ whitening`.
+
+    Attributes:
+        values: Log densities less the typical level.
+        depths: See `depths_below`, which also gives `unit`.
+        axes: `[D, D]`; `points @ axes` are the standardised raw coordinates.
+        void: The raw points of zero density.
+        dense: Whether there are enough points for a full quadratic. If not, the coordinates are
+            only standardised, since a diagonal quadratic does best along the user's own axes.
+    """
+
+    points: Tensor
+    values: Tensor
+    weights: Tensor
+    depths: Tensor
+    unit: float
+    centre: Tensor
+    whitening: Tensor
+    axes: Tensor
+    dense: bool
+    void: Tensor
+
+    @classmethod
+    def of(cls, raw: Tensor, values: Tensor, level: float) -> "Cloud":
+        dim = raw.shape[1]
+        size = quadratic_size(dim)
+        dense = size > 2 * dim + 1 and values.isfinite().sum().item() >= 1.15 * size + 4
+        depths, unit = depths_below(level, values, dim, int(1.5 * size if dense else 3 * dim) + 10)
+        void, keep = raw[depths.isinf()], depths < 30
+        raw, values, depths = raw[keep], values[keep] - level, depths[keep]
+        # These weights treat the error of a smooth fit as growing with the square of the depth.
+        weights = (1 + depths.square()) ** -2
+        centre = weights @ raw / weights.sum()
+        deviation = raw - centre
+        covariance = (deviation.T * weights) @ deviation / weights.sum()
+        sd = covariance.diagonal().sqrt()
+        sd = torch.where(sd > 1e-14 * centre.abs(), sd, 1.0)
+        correlation = covariance / sd / sd[:, None] if dense else torch.eye(dim).to(raw)
+        spectrum, rotation = torch.linalg.eigh(correlation)
+        root = spectrum.clamp(min=1e-13).sqrt()
+        whitening = (rotation / root @ rotation.T) / sd[:, None]
+        axes = rotation * root @ rotation.T
+        points = deviation @ whitening
+        return cls(points, values, weights, depths, unit, centre, whitening, axes, dense, void)
+
+    def within(self, depth: float) -> Tensor:
+        """The points at most `depth` units below the typical level."""
+        return self.points[self.depths <= depth]

@@ -1,0 +1,150 @@
+"""Choosing which terms to add to the quadratic, by leave-one-out error."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc.surrogates._values.cloud import Cloud
+from torchmc.surrogates._values.least_squares import LeastSquares, Solution
+from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial, Term
+
+# An error, in nats, that costs about 1% of acceptance; no richer model is tried below it.
+_GOOD_ENOUGH = 0.015
+_TRIAL_CENTRES = 128
+_POLYNOMIAL_WIDTH = 1.5
+
+
+class Model(NamedTuple):
+    """Terms, the quadratic first, and their joint solution."""
+
+    terms: list[Term]
+    solution: Solution
+
+    @property
+    def error(self) -> float:
+        return self.solution.error
+
+    def beats(self, other: "Model", by: float) -> bool:
+        return self.error < (1 - by) * other.error - 0.002
+
+    def assigned(self) -> list[Term]:
+        rest = self.solution.coefficients
+        for term in self.terms:
+            rest = term.assign(rest)
+        return self.terms
+
+
+class Base(NamedTuple):
+    """Unpenalised terms, on which one more can be tried."""
+
+    terms: list[Term]
+    regression: LeastSquares
+
+    @property
+    def spare(self) -> int:
+        """The effective number of points less the number of coefficients."""
+        return int(self.regression.root_weights.sum()) - self.regression.basis.shape[1]
+
+
+class Selection:
+    """One search over models.
+
+    The kernel terms measure distance in a metric that is long wherever the density is already
+    quadratic, so that their centres are spent on the few directions that bend. The metric is
+    learned by alternation, and carries on from one search to the next.
+
+    Attributes:
+        bending: `[D, D]`, the covariance of the part of the gradient that is not linear.
+        width: The length scale of the Gaussian term.
+    """
+
+    def __init__(self, cloud: Cloud, bending: Tensor, width: float, max_centres: int) -> None:
+        self.cloud, self.bending, self.width, self.max_centres = cloud, bending, width, max_centres
+        # A private stream makes a fit a function of its data alone.
+        generator = torch.Generator().manual_seed(len(cloud.points))
+        luck = torch.empty(len(cloud.points)).exponential_(generator=generator)
+        self.priority = cloud.weights.sqrt() / luck.to(cloud.weights)
+
+    def run(self) -> Model:
+        cloud = self.cloud
+        dim = cloud.points.shape[1]
+        pairs = torch.triu_indices(dim, dim) if cloud.dense else torch.arange(dim).repeat(2, 1)
+        quadratic = Quadratic(pairs.to(cloud.points.device))
+        regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
+        plain = rich = Base([quadratic], regression)
+        best = Model(plain.terms, regression.solve())
+        if best.error < _GOOD_ENOUGH:
+            return best
+        num_knots = max(2, min(8, plain.spare // (8 * dim)))
+        bends = Bends.along(cloud.axes, cloud.within(2), num_knots)
+        radial = Radial(dim * cloud.points.new_tensor([0.1, 0.4, 1.6]))
+        for term in (bends, radial):
+            if best.error < _GOOD_ENOUGH or rich.spare < 2 * term.size():
+                continue
+            model = self._try(rich, term)
+            if model.beats(best, by=0.1):
+                best = model
+                wider = rich.regression.extended(term.features(cloud.points))
+                if wider.solve().error < 1.05 * best.error:
+                    rich = Base(model.terms, wider)
+        # With a very large quadratic, kernel terms cost much time and see too little.
+        if best.error < _GOOD_ENOUGH or rich.spare < 30 or quadratic.size() > 2000:
+            return best
+        model = self._search_kernels(plain, rich, best.error)
+        return model if model.beats(best, by=0.03) else best
+
+    def _search_kernels(self, plain: Base, base: Base, to_beat: float) -> Model:
+        most = min(self.max_centres, int(0.6 * base.spare))
+        few = min(_TRIAL_CENTRES, most)
+        widths = [max(0.3, 0.7 * self.width), min(7.0, 1.4 * self.width)]
+        gaussians = [self._try_kernel(base, Gaussian, few, width) for width in widths]
+        polynomial = self._try_kernel(base, Polynomial, few)
+        self.width = widths[gaussians[1].error < gaussians[0].error]
+        best = min(*gaussians, polynomial, key=lambda model: model.error)
+        kind = type(best.terms[-1])
+        if base is not plain:
+            # Extra terms slow every leapfrog step and extrapolate badly, so they must earn a place.
+            lean = self._try_kernel(plain, kind, few)
+            if not best.beats(lean, by=0.2) or lean.error < 2 * _GOOD_ENOUGH:
+                base, best = plain, lean
+        for _ in range(3):
+            previous, self.bending = self.bending, self._bending(best)
+            model = self._try_kernel(base, kind, few)
+            if best.beats(model, by=0.05):
+                self.bending = previous
+            again = model.beats(best, by=0.2)
+            best = min(best, model, key=lambda model: model.error)
+            if not again:
+                break
+        if most > 1.3 * few and _GOOD_ENOUGH <= best.error < 1.02 * to_beat:
+            model = self._try_kernel(base, kind, most)
+            if model.beats(best, by=0.05):
+                best = model
+        return best
+
+    def _try(self, base: Base, term: Term) -> Model:
+        solution = base.regression.solve_with(term.features(self.cloud.points))
+        return Model([*base.terms, term], solution)
+
+    def _try_kernel(self, base: Base, kind: type, count: int, width: float | None = None) -> Model:
+        points = self.cloud.points
+        spectrum, rotation = torch.linalg.eigh(self.bending)
+        spectrum = (spectrum / spectrum[-1]).clamp(min=0) ** 0.5 + 1e-3
+        metric = rotation * (spectrum / spectrum.sum()) @ rotation.T
+        # Chains stick where the tails are fitted badly, so outlying points are likelier centres.
+        remoteness = 1 + (points @ metric * points).sum(1)
+        centres = points[(self.priority * remoteness).topk(count).indices]
+        width = _POLYNOMIAL_WIDTH if kind is Polynomial else width or self.width
+        return self._try(base, kind(centres, metric / width**2))
+
+    def _bending(self, model: Model) -> Tensor:
+        points = self.cloud.within(1)[-1000:]
+        slopes = torch.zeros_like(points)
+        for term in model.assigned()[1:]:
+            term.add_gradient(slopes, points)
+        linear = torch.linalg.qr(torch.nn.functional.pad(points, (0, 1), value=1.0)).Q
+        slopes -= linear @ (linear.T @ slopes)
+        bending = slopes.T @ slopes
+        return bending / bending.trace() if 0 < bending.trace() < math.inf else self.bending
