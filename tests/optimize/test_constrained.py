@@ -167,6 +167,12 @@ def test_a_cusp_has_no_multipliers_and_does_not_converge(method):
     assert best.value.item() == pytest.approx(1, abs=1e-6 if method is None else 1e-2)
 
 
+def test_a_constraint_whose_gradient_vanishes_has_no_multiplier():
+    best = mc.minimize(lambda x: x, [1.0], eq=torch.square)
+    assert best.status == "no_multipliers" and best.x.abs() < 1e-6
+    assert mc.optimize.kkt_report(lambda x: x, best.x, eq=torch.square).failed == ("stationarity",)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_contradictory_constraints_are_infeasible(method):
     apart = problem(lambda a, b: a**2 + b**2, None, lambda a, b: [a**2 + b**2 - 1, 3 - a])

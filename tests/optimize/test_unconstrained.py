@@ -108,6 +108,12 @@ def test_a_slow_fall_is_not_taken_for_a_minimum():
     assert mc.minimize(lambda x: -x.log().sum(-1), [1.0]).status == "unbounded"
 
 
+def test_newton_passes_an_inflection_but_stays_at_a_flat_minimum():
+    assert mc.minimize(lambda x: x**3, [1.0]).status == "unbounded"
+    best = mc.minimize(lambda x: x**4, [1.0])
+    assert best.converged and best.x.abs() < 1e-3
+
+
 def test_the_iteration_limit_is_reported():
     best = mc.minimize(rosenbrock, [-1.2, 1.0], max_iterations=3)
     assert (best.status, best.num_iterations, best.converged) == ("max_iterations", 3, False)

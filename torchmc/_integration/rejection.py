@@ -165,12 +165,11 @@ def _propose(
     if laws is not None:
         # A map onto an interval clamps what lies outside it, where the density is zero.
         for name, site in space.sites.items():
-            if site.prior is not None:
+            if site.prior is not None and site.prior.support is not None:
                 outside = ~all_rows(site.prior.support.check(draws[name]))
                 log_target = log_target.masked_fill(outside, -math.inf)
-        log_proposal = sum(
-            sum_rows(law.log_prob(draws[name])).double() for name, law in laws.items()
-        )
+        terms = [sum_rows(law.log_prob(draws[name])) for name, law in laws.items()]
+        log_proposal = torch.stack(terms).double().sum(0)
     log_ratio = torch.where(log_target > -math.inf, log_target - log_proposal, -math.inf)
     # Priors and bounds are often worked out in float32.
     slack = 1e-6 + 8 * torch.finfo(space.dtype).eps * (log_target.abs() + log_proposal.abs())

@@ -77,6 +77,21 @@ def are_bounded(point: Point, multipliers: Tensor, tolerance: float) -> Tensor:
     return pull <= magnitude(largest(point.grad)) / min(tolerance, 1e-4)
 
 
+def is_vanishing(problem: Problem, point: Point, binding: Tensor) -> Tensor:
+    """Say which `binding` constraints `[B, m]` lose their gradient where they hold exactly.
+
+    Near the root of `x^2 = 0` a large multiplier balances any gradient, yet none does at the root.
+    Two Newton steps towards such a root change the gradient by as much as it is.
+    """
+    if not binding.any():
+        return binding
+    length = point.jac.norm(dim=2)
+    share = torch.where(binding, point.cons / length**2, 0).nan_to_num(0, 0, 0)
+    beside = problem.box.clamp(point.x - 2 * (share[..., None] * point.jac).sum(1))
+    change = (problem.linearize_constraints(beside).jac - point.jac).norm(dim=2)
+    return binding & (change > length / 4)
+
+
 def with_bounds(problem: Problem, point: Point) -> tuple[Tensor, Tensor, Tensor]:
     """Append the lower, then the upper bounds as inequalities: values, Jacobian, is-equality."""
     eye = torch.eye(problem.size).to(point.x).expand(len(point.x), -1, -1)

@@ -35,7 +35,7 @@ def _free(run: Run, at: Iterate, aim: Tensor) -> tuple[Tensor, Tensor]:
     room = torch.where(at.grad > 0, at.x - box.lower, box.upper - at.x) / scale
     # Weighing by the size of x keeps a slow fall such as -log(x) from passing as flat.
     slopes = at.grad.abs() * scale
-    error = largest(slopes * (room > 0))
+    error = largest(slopes * (room > 1e-20))
     # Holding coordinates that are about to meet a bound prevents zigzags (Bertsekas).
     near = torch.minimum(error[:, None], 1e-6 * ((box.upper - box.lower) / scale).clamp(max=1))
     return ((room > near) | (slopes <= aim[:, None])) & (box.upper > box.lower), error

@@ -55,8 +55,16 @@ class Newton:
     def escape(self, at: Iterate, free: Tensor) -> Tensor:
         hessian, unit = self._balanced_hessian(at, free)
         hessian.diagonal(dim1=1, dim2=2).add_(self.merit.problem.eps**0.4)
-        saddle = torch.linalg.cholesky_ex(hessian).info != 0
-        step = torch.zeros_like(at.x)
+        factor, info = torch.linalg.cholesky_ex(hessian)
+        saddle, step = info != 0, torch.zeros_like(at.x)
+        if not self.merit.problem.num_constraints:
+            # A long Newton step from a flat point means fading curvature, as at the inflection of
+            # x^3, beyond which the descent may go on.
+            newton = (
+                -torch.cholesky_solve((at.grad * free * unit)[..., None], factor)[..., 0] * unit
+            )
+            size = largest(newton / magnitude(at.x))[:, None]
+            step = torch.where(size > 10 * self.merit.problem.eps**0.5, 0.5 * newton / size, 0)
         if saddle.any():
             box, x = self.merit.problem.box, at.x[saddle]
             down = torch.linalg.eigh(hessian[saddle]).eigenvectors[..., 0] * unit[saddle]

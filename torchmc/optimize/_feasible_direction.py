@@ -30,7 +30,8 @@ def feasible_direction(run: Run, rows: Tensor) -> Tensor:
     rate = 0.1 / largest(point.grad / magnitude(point.x)).clamp(min=1e-100)
     going = point.is_finite()
     while True:
-        rows, point, active, rate, idle = (v[going] for v in (rows, point, active, rate, idle))
+        rows, active, rate, idle = (part[going] for part in (rows, active, rate, idle))
+        point = point[going]
         if not len(rows):
             return estimates
         step, pull, active = _project(problem, point, rate, active)

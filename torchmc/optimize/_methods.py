@@ -70,18 +70,10 @@ def solve(run: Run, name: str) -> tuple[Tensor, Tensor]:
         return multipliers, infeasible
     direct = name == "direct_search"
 
-    # Far out, rounding hides any violation, so feasibility has to be shown near the start.
-    astray = rows[run.diverged(rows, problem.value(run.x[rows]))]
-    rows = rows[~torch.isin(rows, astray)]
+    astray = run.diverged(rows, problem.value(run.x[rows]))
+    rows, astray = rows[~astray], rows[astray]
     rows = rows[_is_outside(run, rows) & run.has_budget(rows)]
-    if len(astray):
-        twin = run.restarted()
-        restore(twin, astray, direct=direct)
-        end = problem.linearize_constraints(run.x[astray])
-        spurious = _is_outside(twin, astray) | ~is_roughly_feasible(problem, end, run.tolerance)
-        run.adopt(twin, astray[spurious])
-        rows = torch.cat([rows, astray[spurious]])
-
+    rows = torch.cat([rows, _recall(run, astray, direct)])
     restore(run, rows, direct=direct)
     failed = _is_outside(run, rows)
     infeasible[rows] = failed & run.has_budget(rows)
@@ -89,6 +81,29 @@ def solve(run: Run, name: str) -> tuple[Tensor, Tensor]:
     if len(rows):
         multipliers[rows] = METHODS[name].solve(run, rows)[rows]
     return multipliers, infeasible
+
+
+def _recall(run: Run, rows: Tensor, direct: bool) -> Tensor:
+    """Of starts that ran off to infinity, bring back and return those that left the constraints."""
+    if not len(rows):
+        return rows
+    problem = run.problem
+
+    def keeps_constraints() -> Tensor:
+        point = problem.linearize_constraints(run.x[rows])
+        return is_roughly_feasible(problem, point, run.tolerance)
+
+    # Long steps cut the corners of a curved constraint; the fall is real if it survives a return.
+    fall = run.first_value[rows] - problem.value(run.x[rows])
+    restore(run, rows[~keeps_constraints()], direct=direct)
+    real = keeps_constraints() & (run.first_value[rows] - problem.value(run.x[rows]) >= fall / 100)
+    # Far out, rounding hides any violation, so a feasible point must exist near the start too.
+    twin = run.restarted()
+    restore(twin, rows, direct=direct)
+    real &= ~_is_outside(twin, rows)
+    run.unbounded[rows[real]] = True
+    run.adopt(twin, rows[~real])
+    return rows[~real]
 
 
 def _is_outside(run: Run, rows: Tensor) -> Tensor:
@@ -121,7 +136,7 @@ def solve_by_two_routes(run: Run, init: Tensor) -> tuple[Tensor, Tensor]:
 
     twin = run.restarted()
     # Lagrange's method only has to pick the basin; the exact penalty finishes faster.
-    twin.tolerance, twin.max_iterations = run.tolerance**0.25, run.max_iterations // 5
+    twin.tolerance, twin.max_iterations = run.tolerance**0.25, run.max_iterations // 10
     solve_in_stages(twin, rows)
     twin.tolerance, twin.max_iterations = run.tolerance, run.max_iterations
     others = exact_penalty_past_saddles(twin, rows)[rows]

@@ -13,6 +13,7 @@ class Run:
 
     Attributes:
         usable: the rows at whose start the problem is defined.
+        unbounded: `[B]`, the starts already shown to fall without limit.
         floor: `[B]`, the size of gradient that counts as 1. It is smaller for an objective on a
             tiny scale, which would otherwise look solved at its start.
         tolerance: of the verdict. Its default depends on what the first evaluation shows, so the
@@ -27,6 +28,7 @@ class Run:
         self.x = problem.box.clamp(init.double())
         self.iterations = torch.zeros(len(init), dtype=torch.long, device=init.device)
         self.floor = self.x.new_ones(len(init))
+        self.unbounded = torch.zeros_like(self.iterations, dtype=torch.bool)
         self.first_value = torch.full_like(self.floor, torch.nan)
 
         rows = init.isfinite().all(1).nonzero()[:, 0]
@@ -93,7 +95,7 @@ class Run:
         """Say where the value, or the point while the value fell, has run off to infinity."""
         first = self.first_value[rows]
         far = largest(self.x[rows]) > 1e15 * largest(magnitude(self.start[rows]))
-        return (value < -1e25 * magnitude(first)) | (far & (value < first))
+        return (value < -1e25 * magnitude(first)) | (far & (value < first)) | self.unbounded[rows]
 
     def noise(self, rows: Tensor, value: Tensor) -> Tensor:
         """Return the change in `value` that rounding alone could explain."""

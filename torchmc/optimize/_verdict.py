@@ -9,6 +9,7 @@ from torchmc.optimize._conditions import (
     are_bounded,
     first_order_errors,
     fit_multipliers,
+    is_vanishing,
     with_bounds,
 )
 from torchmc.optimize._problem import Point, Problem, Rows, largest, magnitude
@@ -41,6 +42,8 @@ def _test(problem: Problem, point: Point, multipliers: Tensor, tolerance: float)
     errors = first_order_errors(problem, point, multipliers)
     optimal = (errors.worst() <= tolerance) & are_bounded(point, multipliers, tolerance)
     optimal &= point.value.isfinite()
+    large = multipliers.abs() > 100 * magnitude(largest(point.grad))[:, None]
+    optimal &= ~is_vanishing(problem, point, large & optimal[:, None]).any(1)
     feasible = errors.feasibility <= tolerance
     return Assessment(optimal, feasible, multipliers.clone(), errors.bound_multipliers)
 
@@ -73,6 +76,9 @@ def active_normals(problem: Problem, point: Point, tolerance: float) -> tuple[Te
     cons, jac, is_eq = with_bounds(problem, point)
     length = jac.norm(dim=2)
     active = is_eq | (cons >= -tolerance * magnitude(largest(jac * point.x[:, None])))
+    m = problem.num_constraints
+    met = active[:, :m] & (point.cons.abs() <= tolerance)
+    jac[:, :m] *= ~is_vanishing(problem, point, met)[..., None]
     return jac / length.clamp(min=1e-300)[..., None], active
 
 
