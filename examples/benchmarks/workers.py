@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     num_workers = 2 if quick else 8
-    shapes = [(4, 8)] if quick else [(8, 40), (32, 14)]
+    shapes = [(4, 8)] if quick else [(8, 30), (32, 16)]
     local = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         ProcessPoolExecutor(num_workers) as processes,

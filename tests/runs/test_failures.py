@@ -143,7 +143,5 @@ def test_reject_on_means_zero_density(vectorized):
     chains = run(target, kernel, num_chains=16, num_warmup=20, num_samples=200)
     assert_mean(chains.samples, math.sqrt(2 / math.pi))
     other = mc.BlackBox(half, prior, vectorized=vectorized, reject_on=[KeyError])
-    with pytest.raises(FloatingPointError, match=r"Raised at x=-.*reject_on=\(FloatingPointError"):
-        run(mc.BlackBox(other.fn, prior, reject_on=other.reject_on), kernel)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match=r"Raised at x=.*-.*reject_on=\(FloatingPoint"):
         run(other, kernel)

@@ -93,7 +93,7 @@ def test_names_stay_text():
     assert "<script>" not in page and "&lt;script&gt;alert(1)" in page
     for text in (repr(chains), repr(chains.summary())):
         assert "a\\nb\\x1b[2J" in text and "\x1b" not in text
-    assert "draw_" in chains.to_arviz()["posterior"].data_vars
+    assert {"draw_", "<script>alert(1)<.script>"} < set(chains.to_arviz()["posterior"].data_vars)
 
 
 def test_the_table_shows_the_digits_that_matter():

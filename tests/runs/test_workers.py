@@ -17,6 +17,7 @@ from runs.models import assert_same_chains, run
 from torch import distributions as dist
 
 import torchmc as mc
+from torchmc._targets import call
 
 SIZES = {"num_chains": 4, "num_warmup": 12, "num_samples": 12}
 
@@ -125,7 +126,30 @@ def test_the_data_go_to_each_worker_once(tmp_path):
     arrivals = log.read_text().split()
     assert len(arrivals) == len(set(arrivals)) <= 2
     # A pool may hand a parcel to a worker that already has one.
-    assert len(arrivals) <= sum(sent) < len(sent) / 20
+    assert len(arrivals) <= sum(sent) <= 16
+
+
+def test_quick_calls_share_a_task_and_slow_ones_do_not(monkeypatch):
+    tasks, clock = [], [0.0]
+    monkeypatch.setattr(call, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    class Watched(ThreadPoolExecutor):
+        def submit(self, task):
+            tasks.append(task)
+            return super().submit(task)
+
+    def taking(x):
+        clock[0] += x[0]
+        return x[1]
+
+    with Watched(1) as pool:
+        for seconds, expected in [(1e-4, 2), (1.0, 101)]:
+            target = mc.BlackBox(taking, executor=pool)
+            points = torch.tensor([[seconds, row] for row in range(101)], dtype=torch.float64)
+            target(points)
+            tasks.clear()
+            assert target(points).tolist() == list(range(101))
+            assert len(tasks) == expected
 
 
 def test_data_that_change_between_runs_are_sent_again():

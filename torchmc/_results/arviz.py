@@ -16,7 +16,10 @@ def to_arviz(samples: Values, stats: Mapping[str, Tensor], attrs: Mapping[str, A
     except ImportError as error:
         raise ImportError("to_arviz() needs ArviZ: pip install 'torchmc[plot]'") from error
 
-    groups = {"posterior": _arrays(by_name(samples)), "sample_stats": _arrays(stats)}
+    groups: dict[str, Any] = {
+        "posterior": _arrays(by_name(samples)),
+        "sample_stats": _arrays(stats),
+    }
     with warnings.catch_warnings():
         # ArviZ guesses that more chains than draws means swapped axes.
         warnings.filterwarnings("ignore", "More chains|Found chain dimension to be longer")
@@ -30,8 +33,9 @@ def to_arviz(samples: Values, stats: Mapping[str, Tensor], attrs: Mapping[str, A
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    # xarray would silently drop a variable that is named like one of its axes.
-    return {
-        f"{name}_" if name in ("chain", "draw") else name: value.detach().cpu().numpy().copy()
-        for name, value in tensors.items()
-    }
+    return {_legal(name): value.detach().cpu().numpy().copy() for name, value in tensors.items()}
+
+
+def _legal(name: str) -> str:
+    # xarray silently drops a variable that is named like an axis, and reads a slash as a path.
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", ".")

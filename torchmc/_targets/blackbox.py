@@ -4,8 +4,7 @@ import inspect
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, Executor
-from contextlib import closing
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from torchmc._rng import borrowed_host_streams, own_stream
 from torchmc._space import UNNAMED, Prior, Space, Values, by_name
-from torchmc._targets.call import call
+from torchmc._targets.call import call, describe
 from torchmc._targets.target import Target
 from torchmc._targets.workers import Workers
 
@@ -35,7 +34,7 @@ class BlackBox(Target):
             then has a seed of its own. It starts the global streams of NumPy, `random` and torch,
             and a `numpy.random.Generator` that is passed to `fn` if it has a parameter `rng`.
         vectorized: Whether `fn` takes points `[N, ...]` and returns `[N]`.
-        executor: A `concurrent.futures.Executor` that makes one call per point. You own it, and
+        executor: A `concurrent.futures.Executor` on which to make the calls. You own it, and
             its workers get `fn` and its data once per run.
         reject_on: Exception types that mean zero density. Any other ends the run.
 
@@ -110,16 +109,15 @@ class BlackBox(Target):
         model = partial(call, self.fn, self._takes_rng, self.reject_on)
         points = batch.points(keep_axis=self.vectorized)
         if self.executor is None:
-            return [
-                _value(batch, row, model, point, seeds[row]) for row, point in enumerate(points)
-            ]
-        if self._workers is None or self._workers.executor is not self.executor:
-            self._workers = Workers(self.executor, model, noisy=self.noisy)
-        results = [math.nan] * batch.count
-        with closing(self._workers.submit_all(points, seeds)) as finished:
-            for row, future in finished:
-                results[row] = _value(batch, row, lambda done: done.result()[1], future)
-        return results
+            results: Iterable[Any] = map(model, points, seeds)
+        else:
+            if self._workers is None or self._workers.executor is not self.executor:
+                self._workers = Workers(self.executor, model, noisy=self.noisy)
+            results = self._workers.map(points, seeds)
+        return [
+            result if isinstance(result, float) else _checked(result, batch, row, 1)[0]
+            for row, result in enumerate(results)
+        ]
 
 
 class _Batch:
@@ -142,28 +140,7 @@ class _Batch:
         return [dict(zip(self.arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def describe(self, row: int) -> str:
-        return ", ".join(
-            f"{name}={array[row].tolist() if array[row].size <= 20 else array[row]}"
-            for name, array in self.arrays.items()
-        )
-
-
-def _value(batch: _Batch, row: int, compute: Callable[..., Any], *args: Any) -> float:
-    """The checked result of `compute(*args)`; an exception learns at which point it arose."""
-    try:
-        result = compute(*args)
-    except BrokenExecutor as error:
-        error.add_note(
-            f"A worker died, perhaps at {batch.describe(row)}. Go on with a new executor."
-        )
-        raise
-    except Exception as error:
-        error.add_note(
-            f"Raised at {batch.describe(row)}. If it means that the density is zero there, pass "
-            f"reject_on=({type(error).__name__},) to BlackBox."
-        )
-        raise
-    return result if isinstance(result, float) else _checked(result, batch, row, 1)[0]
+        return describe({name: array[row] for name, array in self.arrays.items()})
 
 
 def _checked(result: Any, batch: _Batch, row: int, count: int) -> np.ndarray:

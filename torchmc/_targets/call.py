@@ -10,6 +10,8 @@ import pickle
 import random
 import socket
 import sys
+import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,6 +38,21 @@ def call(
         return fn(point, rng=np.random.default_rng(seed)) if takes_rng else fn(point)
     except reject_on:
         return -math.inf
+    except Exception as error:
+        error.add_note(
+            f"Raised at {describe(point)}. If it means that the density is zero there, pass "
+            f"reject_on=({type(error).__name__},) to BlackBox."
+        )
+        raise
+
+
+def describe(point: Any) -> str:
+    """Format an array, or a dict of them, for a message."""
+    parts = point if isinstance(point, dict) else {"x": point}
+    return ", ".join(
+        f"{name}={np.asarray(value).tolist() if np.size(value) <= 20 else value}"
+        for name, value in parts.items()
+    )
 
 
 def call_copy(model: partial, generators: list[Any], point: Any, seed: int) -> Any:
@@ -50,14 +67,22 @@ def call_copy(model: partial, generators: list[Any], point: Any, seed: int) -> A
     return model(point, seed)
 
 
-def serve(token: str, parcel: bytes | None, point: Any, seed: int) -> tuple[str | None, Any]:
-    """Return `(None, result)`, or this worker's name if it has yet to be sent the model."""
+def call_each(model: Callable[..., Any], calls: list[tuple[Any, int | None]]) -> dict[str, Any]:
+    """Make several calls, and report their results, their duration and who made them."""
+    start = time.perf_counter()
+    results = [model(point, seed) for point, seed in calls]
+    worker = socket.gethostname(), os.getpid(), threading.get_ident()
+    return {"results": results, "seconds": time.perf_counter() - start, "worker": worker}
+
+
+def serve(token: str, parcel: bytes | None, calls: list[tuple[Any, int]]) -> dict[str, Any]:
+    """Make `calls` in a worker, or report its name if it has yet to be sent the model."""
     # A function that arrives by value has no module in which to keep anything between tasks.
     models = vars(sys).setdefault("_torchmc_models", {})
     model = models.get(token)
     if model is None:
         if parcel is None:
-            return f"{socket.gethostname()}:{os.getpid()}", None
+            return {"lacking": (socket.gethostname(), os.getpid())}
         try:
             model = models[token] = pickle.loads(parcel)
         except (ImportError, AttributeError) as error:
@@ -67,4 +92,4 @@ def serve(token: str, parcel: bytes | None, point: Any, seed: int) -> tuple[str 
             ) from error
         for old in list(models)[:-_MODELS_PER_WORKER]:
             models.pop(old, None)
-    return None, model(point, seed)
+    return model(calls)

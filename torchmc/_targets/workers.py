@@ -1,10 +1,11 @@
 """Spreading calls over any `concurrent.futures.Executor`, sending the model to a worker once."""
 
 import io
+import math
 import pickle
 import uuid
-from collections.abc import Generator, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import cache, cached_property, partial
 from queue import SimpleQueue
 from typing import Any
@@ -15,6 +16,11 @@ import numpy as np
 from torchmc._targets import call
 
 cloudpickle.register_pickle_by_value(call)
+
+Calls = list[tuple[Any, int]]
+
+# Dask spends milliseconds on each task, so quicker calls are grouped into tasks this long.
+_TASK_SECONDS = 0.15
 
 
 class Workers:
@@ -31,50 +37,71 @@ class Workers:
     def __init__(self, executor: Executor, model: partial, *, noisy: bool) -> None:
         self.executor, self.model, self.noisy = executor, model, noisy
         self.token = uuid.uuid4().hex
+        self._num_workers, self._seconds_per_call = 1, math.inf
 
-    def submit_all(
-        self, points: Sequence[Any], seeds: Sequence[int]
-    ) -> Generator[tuple[int, Future], None, None]:
-        """Yield each point's index and finished future, in any order. Closing cancels the rest.
+    def map(self, points: Sequence[Any], seeds: Sequence[int]) -> list[Any]:
+        """Return the model's results in the order of `points`, or raise the first error."""
+        calls = list(zip(points, seeds, strict=True))
+        num_tasks = self._num_tasks(len(calls))
+        reports = self._run([calls[task::num_tasks] for task in range(num_tasks)])
+        self._num_workers = len({report["worker"] for report in reports})
+        self._seconds_per_call = sum(report["seconds"] for report in reports) / len(calls)
+        results: list[Any] = [None] * len(calls)
+        for task, report in enumerate(reports):
+            results[task::num_tasks] = report["results"]
+        return results
 
-        The result of a future is a pair, whose second entry is the model's value.
-        """
+    def _num_tasks(self, num_calls: int) -> int:
+        """One per call, unless the last batch's calls were so quick that tasks cost more."""
+        per_worker = num_calls * self._seconds_per_call / self._num_workers / _TASK_SECONDS
+        # Two tasks per known worker leave some over for workers that have not been seen.
+        return min(num_calls, self._num_workers * math.ceil(max(2, min(per_worker, num_calls))))
+
+    def _run(self, tasks: list[Calls]) -> list[dict[str, Any]]:
         finished: SimpleQueue[Future] = SimpleQueue()
         pending: dict[Future, tuple[int, int]] = {}
+        reports: list[dict[str, Any]] = [{}] * len(tasks)
         # For each worker, how many parcels had gone out once its own last one had.
-        num_parcels, supplied = 0, dict[str, int]()
+        num_parcels, supplied = 0, dict[Any, int]()
 
-        def submit(row: int, parcel: bytes | None) -> None:
-            future = self.executor.submit(_Task(self, parcel, points[row], seeds[row]))
-            pending[future] = row, num_parcels
+        def submit(task: int, parcel: bytes | None) -> None:
+            future = self.executor.submit(_Task(self, parcel, tasks[task]))
+            pending[future] = task, num_parcels
             future.add_done_callback(finished.put)
 
         try:
-            for row in range(len(points)):
-                submit(row, None)
+            for task in range(len(tasks)):
+                submit(task, None)
             while pending:
                 future = finished.get()
-                row, parcels_before = pending.pop(future)
-                worker = None if future.exception() else future.result()[0]
-                if worker is None:
-                    yield row, future
-                elif parcels_before < supplied.get(worker, 0):
-                    submit(row, None)  # a parcel for that worker has gone out since
+                task, parcels_before = pending.pop(future)
+                report = reports[task] = future.result()
+                if "lacking" not in report:
+                    continue
+                if parcels_before < supplied.get(report["lacking"], 0):
+                    submit(task, None)  # a parcel for that worker has gone out since
                 else:
-                    supplied[worker] = num_parcels = num_parcels + 1
-                    submit(row, self._parcel)
+                    supplied[report["lacking"]] = num_parcels = num_parcels + 1
+                    submit(task, self._parcel)
+        except BrokenExecutor as error:
+            error.add_note(
+                f"A worker died, perhaps at {call.describe(tasks[task][0][0])}. Resume with a new "
+                "executor."
+            )
+            raise
         finally:
             for future in pending:
                 future.cancel()
+        return reports
 
     @cached_property
     def _parcel(self) -> bytes:
         """The model as bytes. Threads never ask for it, so their model need not pickle."""
         try:
-            if not self.noisy:
-                return cloudpickle.dumps(self.model)
-            generators = _generators_of(self.model)
-            return cloudpickle.dumps(partial(call.call_copy, self.model, generators))
+            model = self.model
+            if self.noisy:
+                model = partial(call.call_copy, model, _generators_of(model))
+            return cloudpickle.dumps(partial(call.call_each, model))
         except Exception as error:
             raise TypeError(
                 f"The function cannot be sent to worker processes: {error}. Create locks, open "
@@ -87,14 +114,16 @@ class _Task:
 
     __name__ = "torchmc"
 
-    def __init__(self, workers: Workers, parcel: bytes | None, point: Any, seed: int) -> None:
-        self.workers, self.parcel, self.point, self.seed = workers, parcel, point, seed
+    def __init__(self, workers: Workers, parcel: bytes | None, calls: Calls) -> None:
+        self.workers, self.parcel, self.calls = workers, parcel, calls
 
-    def __call__(self) -> tuple[None, Any]:
-        return None, self.workers.model(self.point, self.seed if self.workers.noisy else None)
+    def __call__(self) -> dict[str, Any]:
+        noisy = self.workers.noisy
+        calls = [(point, seed if noisy else None) for point, seed in self.calls]
+        return call.call_each(self.workers.model, calls)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (_Serve(), self.workers.token, self.parcel, self.point, self.seed)
+        return partial, (_Serve(), self.workers.token, self.parcel, self.calls)
 
     def __dask_tokenize__(self) -> str:
         # Dask would otherwise pickle each task several times, to look for an equal one.
