@@ -29,7 +29,7 @@ class PointDensity(Density):
         if not math.isfinite(position.sum()):
             return -math.inf, -math.inf
         log_prior, log_likelihood = self.space.density(position[0])
-        self.tally.num_evaluations += self.space.take_runs()
+        self.tally.count(self.space.take_runs())
         prior, likelihood = log_prior.item(), log_likelihood.item()
         if not math.isfinite(prior):
             return -math.inf, -math.inf

@@ -177,8 +177,7 @@ class ModelSpace(Space):
 
         # A proposal that has overflowed is outside every support, the real line included.
         finite = position.nan_to_num(0.0, 0.0, 0.0)
-        with own_stream(self.device):
-            log_prior, log_likelihood = self._map("density", evaluate, finite)
+        log_prior, log_likelihood = self._map("density", evaluate, finite)
         log_prior = log_prior.to(position).nan_to_num(-math.inf, -math.inf, -math.inf)
         log_prior = torch.where((finite == position).all(1), log_prior, -math.inf)
         return log_prior, log_likelihood.to(position)
