@@ -10,12 +10,25 @@ from torchmc._adapt.base import Adapter, Phase
 from torchmc._adapt.metric import Metric
 from torchmc._adapt.scale import AcceptanceControl
 from torchmc._adapt.stragglers import regroup
-from torchmc._state import PRIOR_GRAD, Evaluate, Info, State, take
+from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, Info, State, map_state, take
 
 # Fractions of warm-up: the last window of the metric, and the start of the final averages.
 _LAST_WINDOW = (0.45, 0.8)
 AVERAGE_FROM = 0.86
 _PATIENCE = 20
+
+
+def require_gradient(kernel: Any, state: State) -> None:
+    """Refuse a likelihood that differs between the rows of `state`, yet has no slope at any."""
+    if LIKELIHOOD_GRAD not in state.extras or state.position.is_meta:
+        return
+    values = state.log_likelihood[state.log_likelihood.isfinite()]
+    if not state.extras[LIKELIHOOD_GRAD].any() and not values.allclose(values[:1]):
+        raise ValueError(
+            f"{type(kernel).__name__} follows the target's gradient, and this target has no "
+            "gradient: its value changes, but autograd finds no slope, as after detach() or a "
+            "call to NumPy. Use KernelHMC, which learns a gradient from the target's values."
+        )
 
 
 class GradientAdapter(Adapter):
@@ -50,6 +63,9 @@ class GradientAdapter(Adapter):
         self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         new, info = super().step(kernel, state, evaluate, phase)
+        if self.count == 1:
+            pair = map_state(lambda old, new: torch.cat([old[:1], new[:1]]), state, info.proposed)
+            require_gradient(kernel, pair)
         self.stay = torch.where(info.accepted, 0, self.stay + 1)
         if phase.progress >= AVERAGE_FROM:
             self.log_steps.append(math.log(kernel.step_size))
@@ -71,6 +87,8 @@ class GradientAdapter(Adapter):
             kernel.step_size.mul_(self.control.factor(info.accept_prob)).clamp_(1e-30, 1e30)
 
     def refit(self, kernel: Any, population: State) -> None:
+        if CONTEXT not in population.extras:
+            require_gradient(kernel, population)
         if self.learn_factor:
             grad = population.grad if PRIOR_GRAD in population.extras else None
             self.metric.add(population.position, grad)

@@ -38,6 +38,7 @@ class AdaptiveMetropolis(MetropolisHastings):
         )
 
     def proposal(self, state: State) -> Distribution:
+        self._setup_if_new(state)
         return MultivariateNormal(
             state.position, scale_tril=self.scale * self.scale_tril, validate_args=False
         )

@@ -1,6 +1,5 @@
 """A user's full conditional, as the kernel of a Gibbs block."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch.distributions import Distribution
 from torchmc._distributions import cast_distribution
 from torchmc._kernels.block import Block
 from torchmc._kernels.constrained import Unconstrained, conform
-from torchmc._kernels.metropolis import MetropolisHastings, Move
-from torchmc._state import CONTEXT, Evaluate, State, select
+from torchmc._kernels.metropolis import MetropolisHastings
+from torchmc._state import CONTEXT, State
 from torchmc._targets.density import Traits
 
 
@@ -41,10 +40,3 @@ class Conditional(MetropolisHastings):
         given = cast_distribution(dict(given), space.dtype, space.device)
         parts = {k: conform(given[k], k, s, (count, *s.shape)) for k, s in space.sites.items()}
         return Unconstrained(parts, space, count, batched=True)
-
-    def _move(self, state: State, evaluate: Evaluate) -> Move:
-        forth = self.proposal(state)
-        proposed = evaluate(forth.sample(), state.beta)
-        # The user's function may rely on the support, so it never sees a point of zero density.
-        back = self.proposal(select(proposed.log_prob > -math.inf, proposed, state))
-        return Move(proposed, back.log_prob(state.position) - forth.log_prob(proposed.position))

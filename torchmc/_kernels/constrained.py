@@ -7,8 +7,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import (
+    ComposeTransform,
+    Distribution,
+    Independent,
+    TransformedDistribution,
+    constraints,
+)
 
+from torchmc._distributions import map_tensors
 from torchmc._space import Site, Space, strictly_inside
 
 
@@ -30,6 +37,25 @@ def support_of(distribution: Distribution) -> constraints.Constraint:
         if (support := distribution.support) is not None and not constraints.is_dependent(support):
             return support
     return constraints.independent(constraints.real, len(distribution.event_shape))
+
+
+def joint_log_prob(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tensor:
+    """The log density summed over all but the axes `lead`, and `-inf` outside the support.
+
+    There torch either raises or, without validation, often returns a finite number.
+    """
+    if distribution._validate_args:
+        distribution = map_tensors(distribution, Tensor.detach, validate=False)
+    total = distribution.log_prob(value).reshape(*lead, -1).sum(-1)
+    # A transformed distribution declares the range of its last transform, which may be too wide.
+    while True:
+        inside = support_of(distribution).check(value).reshape(*lead, -1).all(-1)
+        total = torch.where(inside, total, -math.inf)
+        if isinstance(distribution, TransformedDistribution):
+            value = ComposeTransform(distribution.transforms).inv(value)
+        elif not isinstance(distribution, Independent):
+            return total
+        distribution = distribution.base_dist
 
 
 def conform(distribution: Any, name: str, site: Site, shape: tuple[int, ...]) -> Distribution:
@@ -86,10 +112,8 @@ class Unconstrained(Distribution):
         position = torch.where(finite[..., None], value, 0.0)
         total = torch.zeros_like(position[..., 0])
         for name, site in self.space.sites.items():
-            part, free = self.parts[name], site.free(position)
+            free = site.free(position)
             point = site.transform(free)
-            # Without validation, `log_prob` is often finite outside the support.
-            log_prob = torch.where(support_of(part).check(point), part.log_prob(point), -math.inf)
-            for term in log_prob, site.transform.log_abs_det_jacobian(free, point):
-                total = total + term.reshape(*lead, -1).sum(-1)
+            jacobian = site.transform.log_abs_det_jacobian(free, point).reshape(*lead, -1).sum(-1)
+            total = total + joint_log_prob(self.parts[name], point, lead) + jacobian
         return torch.where(finite, total, -math.inf)

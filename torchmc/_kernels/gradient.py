@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from torchmc._adapt.gradient import require_gradient
 from torchmc._adapt.scale_search import guess_scales
 from torchmc._checks import check_choice, check_fraction, check_memory, check_positive
 from torchmc._kernels.metropolis import MetropolisHastings
-from torchmc._state import State
+from torchmc._state import CONTEXT, State
 
 _DENSE_UP_TO = 100
 
@@ -33,6 +34,8 @@ class GradientKernel(MetropolisHastings):
             self.mass = "identity"
 
     def setup(self, state: State) -> None:
+        if CONTEXT not in state.extras and self._adapter() is None:
+            require_gradient(self, state)
         position = state.position
         dim = position.shape[1]
         factor = torch.ones_like(position[0]) if self.mass == "identity" else guess_scales(position)

@@ -24,11 +24,12 @@ class HMC(GradientKernel):
     A step draws a momentum `p ~ N(0, I)`, takes `num_steps` leapfrog steps and accepts the end
     point with probability `min(1, exp(-change in energy))`. Every chain takes the same number of
     steps, so all advance in one tensor; each draws its own step size, from 0.5 to 1.5 times
-    `step_size`, so that no trajectory keeps returning to its start. A trajectory whose energy
-    rises by more than 1,000 is reported as divergent.
+    `step_size`, so that no trajectory keeps returning to its start. One in twenty is smaller still,
+    which lets a chain leave a stiff region. A trajectory whose energy rises by more than 1,000 is
+    reported as divergent.
 
     Args:
-        step_size: The mean leapfrog step. By default warm-up tunes it.
+        step_size: The typical leapfrog step. By default warm-up tunes it.
         num_steps: Leapfrog steps, and so evaluations, per draw. By default warm-up tunes it.
         mass: "diagonal" or "dense", both learned in warm-up, or "identity". "auto" is dense up to
             100 dimensions and diagonal beyond, or the identity if `step_size` is given.
@@ -74,7 +75,8 @@ class HMC(GradientKernel):
         """Draw momenta and step sizes, kick by half a step and drift by a whole one."""
         # torch draws single-precision normals several times faster, and 1e-7 is accurate enough.
         momentum = torch.randn_like(state.position, dtype=torch.float32).to(state.position)
-        step = self.step_size * (0.5 + torch.rand_like(state.beta))[:, None]
+        jitter = torch.rand_like(state.beta)[:, None]
+        step = self.step_size * torch.minimum(0.5 + jitter, 10 * jitter)
         kinetic = 0.5 * momentum.square().sum(1)
         momentum = self._kick(momentum, 0.5 * step, state.grad)
         return self._drift(state.position, step, momentum), momentum, step, kinetic

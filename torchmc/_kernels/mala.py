@@ -1,5 +1,7 @@
 """The Metropolis-adjusted Langevin algorithm."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch import distributions as dist
@@ -16,7 +18,8 @@ class MALA(GradientKernel):
     """Langevin proposals: `y ~ N(x + s^2 / 2 * C @ grad(x), s^2 * C)`, with one gradient a step.
 
     Args:
-        step_size: `s`, kept as given. By default warm-up tunes it.
+        step_size: `s`, kept as given. By default warm-up tunes it, and the drift is then capped at
+            about the length of the noise, so that chains do not stick where the target is steep.
         mass: The form of `C`, the inverse mass matrix: "diagonal" or "dense", both learned in
             warm-up, or "identity". "auto" is dense up to 100 dimensions and diagonal beyond, or
             the identity if `step_size` is given.
@@ -32,6 +35,7 @@ class MALA(GradientKernel):
         super().__init__(step_size, mass, target_accept)
 
     def proposal(self, state: State) -> dist.Distribution:
+        self._setup_if_new(state)
         factor = self.step_size * self.factor
         mean = state.position + apply(factor, self._drift(state))
         if factor.ndim == 1:
@@ -43,7 +47,12 @@ class MALA(GradientKernel):
         return dist.MultivariateNormal(mean, scale_tril=scale_tril, validate_args=False)
 
     def _drift(self, state: State) -> Tensor:
-        return 0.5 * self.step_size * apply_transposed(self.factor, state.grad)
+        """The mean jump, in units of the noise."""
+        drift = 0.5 * self.step_size * apply_transposed(self.factor, state.grad)
+        if self._step_size is not None:
+            return drift
+        longest = 1 + math.sqrt(drift.shape[1])
+        return drift / (drift.norm(dim=1, keepdim=True) / longest).clamp(min=1)
 
     def _move(self, state: State, evaluate: Evaluate) -> Move:
         # The same draw and ratio as `proposal` gives, in whitened form, where no solve is needed.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchmc._kernels.base import Kernel
-from torchmc._space import sum_rows
+from torchmc._kernels.constrained import joint_log_prob
 from torchmc._state import Evaluate, Info, State, select
 
 
@@ -60,7 +60,7 @@ class MetropolisHastings(Kernel):
         needs_grad: bool | None = None,
     ) -> None:
         super().__init__()
-        if proposal is not None and not callable(proposal):
+        if isinstance(proposal, Distribution) or not (proposal is None or callable(proposal)):
             raise TypeError(
                 f"proposal={proposal!r} is not a function of the state; for a fixed "
                 "distribution use Independent."
@@ -78,8 +78,18 @@ class MetropolisHastings(Kernel):
     def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
         return metropolis(state, self._move(state, evaluate))
 
+    def _setup_if_new(self, state: State) -> None:
+        """Let a kernel that no driver has seen show its first proposal."""
+        if not self._buffers:
+            self.setup(state)
+
     def _move(self, state: State, evaluate: Evaluate) -> Move:
         forth = self.proposal(state)
+        if not isinstance(forth, Distribution):
+            raise TypeError(
+                f"The proposal returned a {type(forth).__name__}; it must return a "
+                "torch.distributions.Distribution, not a draw from one."
+            )
         draw = forth.sample()
         if draw.shape != state.position.shape:
             raise ValueError(
@@ -89,5 +99,8 @@ class MetropolisHastings(Kernel):
         proposed = evaluate(draw.to(state.position), state.beta, grad=self.needs_grad)
         if self._symmetric:
             return Move(proposed)
-        back = self.proposal(proposed).log_prob(state.position)
-        return Move(proposed, sum_rows(back) - sum_rows(forth.log_prob(draw)))
+        # A user's function may rely on the support, so it never sees a point of zero density.
+        back = self.proposal(select(proposed.log_prob > -math.inf, proposed, state))
+        lead = draw.shape[:1]
+        log_back = joint_log_prob(back, state.position, lead)
+        return Move(proposed, log_back - forth.log_prob(draw).reshape(*lead, -1).sum(1))

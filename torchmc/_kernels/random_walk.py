@@ -53,6 +53,7 @@ class RandomWalk(MetropolisHastings):
         self._keep(scale=position.new_full((), scale), scale_tril=torch.diag(sizes))
 
     def proposal(self, state: State) -> dist.Distribution:
+        self._setup_if_new(state)
         position, sd = state.position, self.scale * self.scale_tril.diagonal()
         steps: dist.Distribution
         if self.steps == "gaussian":

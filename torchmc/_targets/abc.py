@@ -32,7 +32,7 @@ def abc_target(
 
     Each evaluation averages `N(summary(observed); summary(simulated), bandwidth^2)` over fresh
     simulations. Chains are exact for the model in which the summaries carry that extra noise, so
-    `bandwidth` is the only approximation.
+    `bandwidth` is the only approximation. A simulation whose summary holds NaN counts as a miss.
 
     Args:
         simulator: From one point as NumPy to one data set. As in `BlackBox`, it may take `rng`.
@@ -68,6 +68,12 @@ def abc_target(
 
 def _unchanged(data: Any) -> Any:
     return data
+
+
+def _log_mean(log_similarity: Tensor, count: int) -> Tensor:
+    """Average over the last axis. NaN is a miss, but is passed on to be reported if all are."""
+    total = log_similarity.nan_to_num(-math.inf, math.inf, -math.inf).logsumexp(-1)
+    return torch.where(log_similarity.isnan().all(-1), math.nan, total - math.log(count))
 
 
 class _Similarity(nn.Module):
@@ -120,7 +126,9 @@ class _Estimate:
                 summaries.append(as_float_tensor("A simulation's summary", statistics).cpu())
         if not summaries:
             return -math.inf
-        return self.similarity(torch.stack(summaries)).logsumexp(0).item() - math.log(self.count)
+        if len({part.numel() for part in summaries}) > 1:
+            raise ValueError("Simulations differ in size; pass a `summary` of fixed size.")
+        return _log_mean(self.similarity(torch.stack(summaries)), self.count).item()
 
 
 class _BatchedEstimate(nn.Module):
@@ -136,4 +144,4 @@ class _BatchedEstimate(nn.Module):
             values = values.repeat_interleave(self.count, 0)
         summaries = self.summary(self.simulator(values))
         log_similarity = self.similarity.to(summaries.device)(summaries)
-        return log_similarity.view(-1, self.count).logsumexp(1) - math.log(self.count)
+        return _log_mean(log_similarity.view(-1, self.count), self.count)

@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Normal
@@ -24,7 +26,8 @@ class ModuleTarget(Target):
 
     Args:
         module: Any module.
-        inputs: What the module is called with. It follows the module's dtype and device.
+        inputs: What the module is called with. It follows the module's dtype and device; integers
+            stay integers if the module takes them, as an embedding does.
         log_likelihood: From the module's output for one set of weights to the log likelihood, or
             to terms that are summed.
         prior: One `Distribution` for every weight, or a dict by parameter name; N(0, 1) where
@@ -66,13 +69,14 @@ class ModuleTarget(Target):
         super().__init__(log_likelihood, parts | given)
         self.module = copy.deepcopy(module).eval().requires_grad_(False)
         self.vectorized, self._shapes = vectorized, shapes
-        self.register_buffer("inputs", self._read(inputs))
+        self.register_buffer("inputs", self._read_inputs(inputs))
 
     def forward(self, values: Mapping[str, Tensor]) -> Tensor:
         def one(draw: Mapping[str, Tensor]) -> Tensor:
             assert self.log_likelihood is not None
             others = {name: value for name, value in draw.items() if name not in self._shapes}
-            return self.log_likelihood(self._run(draw, self.inputs), **others)
+            output = self._run(draw, self.inputs)
+            return _checked(self.log_likelihood(output, **others), output)
 
         return sum_rows(self._map(one, values))
 
@@ -88,8 +92,9 @@ class ModuleTarget(Target):
             The leading axes of `samples`, then the shape of the module's output.
         """
         name, shape = next(iter(self._shapes.items()))
-        lead, inputs = samples[name].shape[: samples[name].ndim - len(shape)], self._read(inputs)
-        weights = {k: self._read(samples[k]).reshape(-1, *s) for k, s in self._shapes.items()}
+        lead = samples[name].shape[: samples[name].ndim - len(shape)]
+        weights = {k: self._read(k, samples[k]).reshape(-1, *s) for k, s in self._shapes.items()}
+        inputs = self._read_inputs(inputs)
         outputs = self._map(lambda draw: self._run(draw, inputs), weights, _PREDICTIONS_AT_ONCE)
         return outputs.reshape(lead + outputs.shape[1:])
 
@@ -104,12 +109,38 @@ class ModuleTarget(Target):
         rows = zip(*values.values(), strict=True)
         return torch.stack([fn(dict(zip(values, row, strict=True))) for row in rows])
 
-    def _read(self, inputs: Any) -> Tensor:
-        """Integer tensors stay as they are, since they may index an embedding."""
-        weight = self.module.get_parameter(next(iter(self._shapes)))
+    def _read(self, name: str, value: Any) -> Tensor:
+        return as_float_tensor(name, value).to(self.module.get_parameter(next(iter(self._shapes))))
+
+    def _read_inputs(self, inputs: Any) -> Tensor:
+        """Only the module can tell whether integers are measurements or indices."""
+        floats = self._read("inputs", inputs)
+        if not floats.isfinite().all():
+            raise ValueError("inputs holds NaN or infinity; drop or fill in those entries.")
+        if not isinstance(inputs, Tensor) and np.asarray(inputs).dtype.kind in "iu":
+            inputs = torch.from_numpy(np.array(inputs, dtype=np.int64))
         if isinstance(inputs, Tensor) and not inputs.is_floating_point():
-            return inputs.to(weight.device)
-        return as_float_tensor("inputs", inputs).to(weight)
+            with suppress(RuntimeError, ValueError):
+                self.module(inputs := inputs.to(floats.device))
+                return inputs
+        return floats
+
+
+def _checked(terms: Any, output: Any) -> Tensor:
+    if not isinstance(terms, Tensor):
+        raise TypeError(
+            f"log_likelihood returned a {type(terms).__name__}; return a tensor of log densities, "
+            "such as Normal(output, 0.1).log_prob(y)."
+        )
+    count = terms.shape[0] if terms.ndim == 2 else 0
+    shape = getattr(output, "shape", None)
+    if count > 1 and terms.shape == (count, count) and shape in ((count, 1), (count,)):
+        raise ValueError(
+            f"log_likelihood turned an output of shape {list(shape)} into {count} x {count} terms, "
+            "pairing every output with every observation. Give both the same shape; if the pairs "
+            "are meant, return their sum."
+        )
+    return terms
 
 
 def _expanded(name: str, prior: Any, shape: torch.Size) -> Any:

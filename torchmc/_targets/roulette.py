@@ -33,7 +33,7 @@ def russian_roulette(
 
     Example:
         >>> x = torch.tensor([0.5, -1.0])
-        >>> exp_x = russian_roulette(lambda j: x**j / math.factorial(j), min_terms=3)
+        >>> exp_x = russian_roulette(lambda j: x**j / math.gamma(j + 1), min_terms=3)
     """
     survival, min_terms = check_fraction("survival", survival), check_int("min_terms", min_terms)
     total = as_float_tensor("term(0)", term(0))
