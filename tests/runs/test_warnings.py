@@ -79,8 +79,11 @@ def test_divergences_are_counted_even_between_kept_draws():
     assert torch.equal(thinned.diverged, full.diverged.view(4, 10, 4).any(2))
 
 
-@pytest.mark.parametrize("name", WALKS)
-def test_heavy_noise_does_not_shrink_the_step_and_is_reported(name):
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [*(("RandomWalk", seed) for seed in range(5)), ("Kameleon", 0), ("KernelHMC", 0)],
+)
+def test_heavy_noise_does_not_shrink_the_step_and_is_reported(name, seed):
     proposals = []
 
     def estimate(x):
@@ -88,7 +91,7 @@ def test_heavy_noise_does_not_shrink_the_step_and_is_reported(name):
         return -0.5 * (x - 1).square() + 3 * torch.randn_like(x) - 4.5
 
     target = mc.Target(estimate, dist.Normal(0.0, 1.0), noisy=True)
-    chains = run(target, KERNELS[name](), num_chains=4, num_warmup=300, num_samples=200)
+    chains = run(target, KERNELS[name](), num_chains=4, num_warmup=300, num_samples=200, seed=seed)
     steps = torch.stack(proposals[-199:], 1) - chains.samples[:, :-1]
     assert steps.square().mean().sqrt() > 0.35  # half of the posterior's sd
     (found,) = matching(chains, r"has sd ([\d.]+).*longest stay was (\d+) steps")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmc import diagnostics
 from torchmc._mcmc.run import Run
-from torchmc._mcmc.sampler import Sampler
+from torchmc._mcmc.sampler import MAX_NOISE, Sampler
 from torchmc._results.chains import Chains
 from torchmc._results.summary import flatten, printable
 from torchmc._results.warning import nan_warnings, rounding_warnings
@@ -17,7 +17,6 @@ from torchmc._state import State
 
 _MAX_RHAT = 1.05
 _MIN_ESS = 100
-_MAX_NOISE = 1.8
 _LONG_STAY = 50
 
 _GO_ON = "Run longer: a checkpointed or saved run goes on with resume=True"
@@ -59,7 +58,7 @@ def longest_stays(chains: Chains) -> Tensor:
 
 def _noise(sampler: Sampler, longest_stay: int) -> Iterator[str]:
     gauge = sampler.noise
-    if gauge is not None and gauge.sd > _MAX_NOISE:
+    if gauge is not None and gauge.sd > MAX_NOISE:
         yield (
             f"The noise in the log likelihood has sd {gauge.sd:.1f}, and a lucky estimate holds a "
             f"chain in place: the longest stay was {longest_stay:,} steps. Aim for an sd near "

@@ -1,6 +1,7 @@
 """A kernel with its adapter: the part of a run that `sample` and the Pyro bridge share."""
 
 import copy
+import math
 
 import torch
 
@@ -10,9 +11,12 @@ from torchmc._kernels.base import Kernel
 from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._mcmc.compiled import Compiler
-from torchmc._state import Info, State
+from torchmc._state import Info, State, select
 from torchmc._stateful import Stateful
 from torchmc._targets.density import Density, Traits
+
+# The sd of a log likelihood's estimate beyond which chains begin to stick.
+MAX_NOISE = 1.8
 
 
 def bind_kernel(kernel: Kernel | None, traits: Traits) -> Kernel:
@@ -78,15 +82,20 @@ class Sampler(Stateful):
         return new, info
 
     def _warmup_step(self, state: State) -> tuple[State, Info]:
-        if self.noise is not None and self.noise.is_due(self.warmup_steps):
-            new, info = metropolis(state, Move(self.density(state.position, state.beta)))
-            self.noise.update(info)
-            return new, info
-        if self.adapter is None:
-            return self.kernel.step(state, self.density)
         progress = self.warmup_steps / self.num_warmup
         if self.warmup_evaluations is not None:
             progress = max(progress, self.tally.num_evaluations / self.warmup_evaluations)
+        if self.noise is not None and self.noise.is_due(self.warmup_steps):
+            new, info = metropolis(state, Move(self.density(state.position, state.beta)))
+            self.noise.update(info)
+            # Heavy noise holds chains ever longer on ever luckier estimates, which tuning would
+            # take for too long a step. So until late in warm-up they give those up now and then.
+            paired = not self.noise.is_due(self.warmup_steps + 1)
+            if paired and self.noise.sd > MAX_NOISE and progress < 0.85:
+                new = select(info.proposed.log_prob > -math.inf, info.proposed, new)
+            return new, info
+        if self.adapter is None:
+            return self.kernel.step(state, self.density)
         phase = Phase(progress, self.num_warmup, 0.0 if self.noise is None else self.noise.bias)
         return self.adapter.step(self.kernel, state, self.density, phase)
 

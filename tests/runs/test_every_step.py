@@ -1,0 +1,50 @@
+"""A run that is stopped and resumed after every single step equals an unbroken one."""
+
+import math
+
+import pytest
+import torch
+from runs.models import assert_same_chains, run
+
+import torchmc as mc
+
+NUM_CHAINS = 16
+OPTIONS = {"init": [300.0, -200.0], "num_chains": NUM_CHAINS, "num_warmup": 45, "num_samples": 4}
+
+
+class Walled(mc.Target):
+    """A curved ridge cut off by a wall. It raises rather than go past `allowance` evaluations."""
+
+    def __init__(self, noisy, allowance=math.inf):
+        super().__init__(noisy=noisy)
+        self.allowance, self.calls = allowance, 0
+
+    def forward(self, x):
+        if self.calls + len(x) > self.allowance:
+            raise KeyboardInterrupt
+        self.calls += len(x)
+        a, b = x.unbind(1)
+        value = -0.5 * a.square() - 2 * (b - (1 + a.square()).sqrt()).square()
+        value = torch.where(a + 0.2 * b < -0.3, -math.inf, value)
+        return value + 0.3 * torch.randn_like(value) if self.noisy else value
+
+
+@pytest.mark.parametrize(("adaptation", "noisy"), [("warmup", False), ("vanishing", True)])
+def test_kernel_hmc_through_its_ascent_fits_and_walls(adaptation, noisy, tmp_path):
+    kernel, path = mc.KernelHMC(adaptation=adaptation), tmp_path / "run.pt"
+    whole = run(Walled(noisy), kernel, **OPTIONS)
+    stages, calls = set(), 0
+    for _ in range(OPTIONS["num_warmup"] + OPTIONS["num_samples"]):
+        target = Walled(noisy, allowance=NUM_CHAINS)
+        with pytest.raises(KeyboardInterrupt):
+            run(target, kernel, checkpoint=path, resume=True, **OPTIONS)
+        calls += target.calls
+        tuning = torch.load(path, weights_only=True)["resume"]["sampler"]
+        fitted = tuning["kernel._extra_state"]["num_leaps"]
+        stages.add("fitted" if fitted else tuning["adapter._extra_state"]["stage"])
+        if tuning["kernel.surrogate._extra_state"]["_walled"]:
+            stages.add("walled")
+    target = Walled(noisy)
+    assert_same_chains(run(target, kernel, checkpoint=path, resume=True, **OPTIONS), whole)
+    assert calls + target.calls == whole.num_evaluations
+    assert {"scales", "ascent", "fitted", "walled"} <= stages
