@@ -16,6 +16,9 @@ _MAX_SEGMENTS = 3
 def tune_trajectories(kernel: Any, cloud: Tensor) -> None:
     """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, D + K]`."""
     dim = kernel.mass_root.shape[1]
+    if kernel.surrogate._uses_values and dim == cloud.shape[1]:
+        kernel.shear.fit(cloud, kernel.surrogate._gradient)
+        cloud = kernel.shear.straighten(cloud)
     kernel.mass_root[:dim] = _mass_root(kernel, cloud, dim)
     starts = cloud[torch.randint(len(cloud), (_NUM_TRIALS,), device=cloud.device)]
     kernel.leap.copy_(_step_size(kernel, starts, dim))
@@ -38,7 +41,7 @@ def _mass_root(kernel: Any, cloud: Tensor, dim: int) -> Tensor:
     root = cholesky_or(shrunk_covariance(own), kernel.scale_tril.double())
     if not kernel.surrogate._uses_values:
         return root
-    slopes = kernel.surrogate._gradient(cloud)[:, :dim] @ root
+    slopes = kernel._slope(cloud)[:, :dim] @ root
     spectrum, rotation = torch.linalg.eigh(shrunk_covariance(slopes))
     # A direction that looks flat grows at most fourfold per fit.
     return root @ (rotation * spectrum.clamp(min=4.0**-4) ** -0.25)
@@ -52,7 +55,7 @@ def _step_size(kernel: Any, starts: Tensor, dim: int) -> Tensor:
     position = starts.repeat(len(ladder), 1)
     momentum = torch.randn_like(starts[:, :dim]).repeat(len(ladder), 1)
     end, last = kernel._integrate(position, momentum, size, size, 6)
-    gain = kernel.surrogate._log_density(end) - kernel.surrogate._log_density(position)
+    gain = kernel._height(end) - kernel._height(position)
     error = gain + (momentum.square() - last.square()).sum(1) / 2
     good = (-error.abs()).exp().nan_to_num(0.0).view(len(ladder), -1).mean(1) > 0.85
     return ladder.where(good, ladder[-1]).max()

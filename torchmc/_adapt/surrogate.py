@@ -76,7 +76,7 @@ class SurrogateAdapter(WalkAdapter):
             if self._can_fit(kernel, phase.progress):
                 self._retune(kernel, new, final=False)
         elif seen >= self.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
-            self.done = self._has_learned_enough(seen, planned)
+            self.done = self._is_exact(kernel, new) or self._has_learned_enough(seen, planned)
             self._retune(kernel, new, final=self.done)
         return new, info
 
@@ -128,6 +128,15 @@ class SurrogateAdapter(WalkAdapter):
         enough = len(self.visited) >= min(1.3 * quadratic_size(dim), 5 * dim) + 10
         # Values are true wherever they were taken, but draws only once the chains have settled.
         return enough and (kernel._learns_values or progress > 0.3)
+
+    def _is_exact(self, kernel: Any, state: State) -> bool:
+        """Whether the last fit foresaw nearly every value since, as it does for a Gaussian."""
+        fresh = self.evaluated.total - self.last_fit
+        if not kernel._learns_values or fresh < 100:
+            return False
+        points, values = self.evaluated.latest(state.beta[0], fresh)
+        residuals = values - kernel.surrogate._log_density(points)
+        return bool(((residuals - residuals.median()).abs() < 0.01).double().mean() > 0.95)
 
     def _has_learned_enough(self, seen: int, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.

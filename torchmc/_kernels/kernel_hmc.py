@@ -11,6 +11,7 @@ from torch import distributions as dist
 from torchmc._adapt.base import Adapter
 from torchmc._adapt.history import joint_position
 from torchmc._adapt.mixture import HOT, SHORT, WALK, MixtureInfo
+from torchmc._adapt.shear import Shear
 from torchmc._adapt.surrogate import SurrogateAdapter, history_size
 from torchmc._checks import check_choice, check_int, check_positive
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
@@ -90,6 +91,7 @@ class KernelHMC(AdaptiveMetropolis):
     def setup(self, state: State) -> None:
         super().setup(state)
         joint = state.position.double() if self._frozen else joint_position(state)
+        self.shear = Shear(joint)
         self._keep(
             mass_root=torch.eye(joint.shape[1], state.position.shape[1]).to(joint),
             leap=joint.new_ones(()),
@@ -173,18 +175,19 @@ class KernelHMC(AdaptiveMetropolis):
         too, and its proposal ratio is the ratio of that density. Fresh momenta also change the
         energy, which one long trajectory cannot, and which the tails need in order to mix.
         """
-        start = height = power[:, 0] * self.surrogate._log_density(position)
+        position = self.shear.straighten(position)
+        start = height = power[:, 0] * self._height(position)
         for momentum in momenta.unbind(1):
             # The occasional much smaller step lets a chain leave a place where the fit is stiff.
             size = 1.3 * leap * torch.rand_like(leap) ** 0.3
             end, last = self._integrate(position, momentum, size, size * power, self.num_leaps)
-            end_height = power[:, 0] * self.surrogate._log_density(end)
+            end_height = power[:, 0] * self._height(end)
             accepted = accept(end_height - height + _energy_released(momentum, last))
             position, height = (
                 where_rows(accepted, end, position),
                 end_height.where(accepted, height),
             )
-        return position, start - height
+        return self.shear.bend(position), start - height
 
     def _integrate(
         self, position: Tensor, momentum: Tensor, size: Tensor, kick: Tensor, count: int
@@ -206,17 +209,24 @@ class KernelHMC(AdaptiveMetropolis):
     def _force(self, position: Tensor) -> Tensor:
         if not self.surrogate._dim:
             return torch.zeros_like(position[:, : self.mass_root.shape[1]])
-        return self.surrogate._gradient(position).mm(self.mass_root)
+        return self._slope(position).mm(self.mass_root)
+
+    def _height(self, position: Tensor) -> Tensor:
+        """The surrogate in straightened coordinates, in which all trajectories run."""
+        return self.surrogate._log_density(self.shear.bend(position))
+
+    def _slope(self, position: Tensor) -> Tensor:
+        return self.shear.gradient(self.surrogate._gradient, position)
 
     def _trajectory(self, position: Tensor, num_steps: int) -> Tensor:
         """Paths `[num_steps, C, D]` from `position` with fresh momenta, for plots."""
-        path = [position.double()]
+        path = [self.shear.straighten(position.double())]
         momentum = torch.randn_like(path[0])
         size = self.leap.new_tensor(sum(self.step_size) / 2) if self.plain else self.leap
         while len(path) < num_steps:
             position, momentum = self._integrate(path[-1], momentum, size, size, 1)
             path.append(position)
-        return torch.stack(path)
+        return torch.stack([self.shear.bend(point) for point in path])
 
     def _set_shares(self, walk: float, short: float, hot: float) -> None:
         self.shares.copy_(torch.tensor([walk, short, hot]).cumsum(0))

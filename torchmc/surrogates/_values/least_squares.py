@@ -6,6 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Blocks up to this size are factored without squaring their condition number. That is slower, but
+# a quartic seen far along its ridge needs every digit.
+_FEW = 100
+
 
 class Solution(NamedTuple):
     """Coefficients of all features so far, and their leave-one-out error."""
@@ -62,7 +66,7 @@ class LeastSquares:
         """Add `features` `[N, M]` under the ridge penalty that predicts best."""
         basis, to_features, spectrum = self._new_directions(features)
         projection, residual, leverage = self._project()
-        ridges = torch.logspace(-12, 1, 27).to(basis)
+        ridges = torch.logspace(-22 if features.shape[1] <= _FEW else -12, 1, 27).to(basis)
         shrink = spectrum[:, None] / (spectrum[:, None] + ridges)
         weights = (basis.T @ residual)[:, None] * shrink
         errors = self._errors(
@@ -84,11 +88,17 @@ class LeastSquares:
         design = features * self.root_weights[:, None]
         overlap = self.basis.T @ design
         rest = design.addmm(self.basis, overlap, alpha=-1)
-        spectrum, rotation = torch.linalg.eigh(rest.T @ rest)
-        clear = spectrum > torch.maximum(1e-13 * spectrum[-1], 1e-22 * design.square().sum())
+        if rest.shape[1] <= _FEW:
+            again = self.basis.T @ rest
+            rest, overlap = rest.addmm(self.basis, again, alpha=-1), overlap + again
+            _, singular, rows = torch.linalg.svd(torch.linalg.qr(rest, mode="r").R, False)
+            spectrum, rotation, least = singular.square(), rows.T, 1e-24
+        else:
+            spectrum, rotation, least = *torch.linalg.eigh(rest.T @ rest), 1e-13
+        clear = spectrum > torch.maximum(least * spectrum.max(), 1e-24 * design.square().sum())
         rotation = rotation[:, clear] * spectrum[clear].rsqrt()
         to_features = torch.cat([-self.to_features @ (overlap @ rotation), rotation])
-        return rest @ rotation, to_features, spectrum[clear] / spectrum[-1]
+        return rest @ rotation, to_features, spectrum[clear] / spectrum.max()
 
     def _errors(self, residuals: Tensor, leverages: Tensor) -> Tensor:
         """The typical absolute leave-one-out error of each column, in nats.

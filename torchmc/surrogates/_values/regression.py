@@ -43,6 +43,7 @@ class ValueRegression(Surrogate):
     _active: list[str]
     _walled: bool
     _width: float
+    _rank: int
     _bending: Tensor
     _centre: Tensor
     _whitening: Tensor
@@ -53,7 +54,7 @@ class ValueRegression(Surrogate):
         super().__init__()
         self.max_centres = check_int("max_centres", max_centres)
         empty = torch.empty(0, dtype=torch.float64)
-        self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH)
+        self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
         kinds = (Quadratic, Bends, Radial, Polynomial, Gaussian)
         self._terms: Any = nn.ModuleDict({kind.__name__: kind() for kind in kinds})
@@ -70,7 +71,7 @@ class ValueRegression(Surrogate):
         if len(finite) < 2 or (values == math.inf).any():
             raise ValueError("values must hold at least two finite log densities, and no +inf.")
         self._check_size(points.shape[1], points.device, len(points))
-        self._bending, self._width = points.new_empty(0), _FIRST_WIDTH
+        self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
         for _ in range(2):  # the second search starts from the metric that the first one learned
             self._refit(points, values, finite.quantile(0.75).item(), margin=0.1)
 
@@ -86,12 +87,12 @@ class ValueRegression(Surrogate):
         if len(self._bending):
             change = torch.linalg.solve(cloud.whitening, self._whitening)
             bending = change @ self._bending @ change.T
-        selection = Selection(cloud, bending, self._width, self.max_centres)
+        selection = Selection(cloud, bending, self._width, self._rank, self.max_centres)
         model = selection.run()
         terms = {type(term).__name__: term for term in model.assigned()}
         self._terms.update(terms)
         self._active, self.error, self._dim = list(terms)[1:], model.error, points.shape[1]
-        self._bending, self._width = selection.bending, selection.width
+        self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
         # A fit that is nearly exact has found the true form, and holds well beyond the points.

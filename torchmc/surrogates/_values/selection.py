@@ -14,6 +14,7 @@ from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadra
 _GOOD_ENOUGH = 0.015
 _TRIAL_CENTRES = 128
 _POLYNOMIAL_WIDTH = 1.5
+_MAX_RANK = 4
 
 
 class Model(NamedTuple):
@@ -58,10 +59,14 @@ class Selection:
     Attributes:
         bending: `[D, D]`, the covariance of the part of the gradient that is not linear.
         width: The length scale of the Gaussian term.
+        rank: The number of directions in which a quartic was enough, or 0.
     """
 
-    def __init__(self, cloud: Cloud, bending: Tensor, width: float, max_centres: int) -> None:
-        self.cloud, self.bending, self.width, self.max_centres = cloud, bending, width, max_centres
+    def __init__(
+        self, cloud: Cloud, bending: Tensor, width: float, rank: int, max_centres: int
+    ) -> None:
+        self.cloud, self.max_centres = cloud, max_centres
+        self.bending, self.width, self.rank = bending, width, rank
         # A private stream makes a fit a function of its data alone.
         generator = torch.Generator().manual_seed(len(cloud.points))
         luck = torch.empty(len(cloud.points)).exponential_(generator=generator)
@@ -92,8 +97,53 @@ class Selection:
         # With a very large quadratic, kernel terms cost much time and see too little.
         if best.error < _GOOD_ENOUGH or rich.spare < 30 or quadratic.size() > 2000:
             return best
+        if self.rank:
+            ridge = self._try_ridge(plain, self.rank)
+            if ridge.error < _GOOD_ENOUGH:
+                return ridge
         model = self._search_kernels(plain, rich, best.error)
-        return model if model.beats(best, by=0.03) else best
+        best = model if model.beats(best, by=0.03) else best
+        return self._search_ridges(plain, best)
+
+    def _search_ridges(self, base: Base, rival: Model) -> Model:
+        """A quartic in a few directions, if it does as well as `rival`: it extrapolates better."""
+        bending, dim = self.bending, len(self.bending)
+        for rank in range(min(2, dim), min(_MAX_RANK, dim) + 1):
+            if len(rival.terms) == 1 or base.spare < 3 * (_num_monomials(rank) + rank * dim):
+                break
+            ridge = self._try_ridge(base, rank)
+            if not rival.beats(ridge, by=0.03):
+                self.rank = rank
+                return ridge
+            self.bending = bending
+            if ridge.error > 3 * rival.error + 0.3:
+                break
+        self.rank = 0
+        return rival
+
+    def _try_ridge(self, base: Base, rank: int) -> Model:
+        """Fit a quartic in `rank` directions, and turn them by Gauss-Newton steps."""
+        points = self.cloud.points
+        centres = points[self.priority.topk(_num_monomials(rank) + 5).indices]
+        frame = torch.linalg.eigh(self.bending).eigenvectors.flip(1)
+        best = None
+        for _ in range(8):
+            inner, outer = frame.tensor_split([rank], dim=1)
+            term = Polynomial(centres, inner @ inner.T / (rank * _POLYNOMIAL_WIDTH**2))
+            model = self._try(base, term)
+            gained = best is None or model.error < 0.95 * best.error
+            if best is None or model.error < best.error:
+                best, self.bending = model, inner @ inner.T / rank + 1e-6 * outer @ outer.T
+            if not gained or not outer.numel() or best.error < 1e-4:
+                break
+            model.assigned()
+            slopes = term.add_gradient(torch.zeros_like(points), points) @ inner
+            turning = ((points @ outer)[:, :, None] * slopes[:, None]).flatten(1)
+            both = base.regression.solve_with(torch.cat([term.features(points), turning], 1))
+            turn = both.coefficients[-turning.shape[1] :].view(-1, rank)
+            frame = torch.linalg.qr(inner + outer @ turn, mode="complete").Q
+        assert best is not None
+        return best
 
     def _search_kernels(self, plain: Base, base: Base, to_beat: float) -> Model:
         most = min(self.max_centres, int(0.6 * base.spare))
@@ -148,3 +198,8 @@ class Selection:
         slopes -= linear @ (linear.T @ slopes)
         bending = slopes.T @ slopes
         return bending / bending.trace() if 0 < bending.trace() < math.inf else self.bending
+
+
+def _num_monomials(dim: int) -> int:
+    """The number of coefficients in a quartic."""
+    return math.comb(dim + 4, 4)
