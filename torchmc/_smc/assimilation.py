@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from torchmc._kernels.base import Kernel
-from torchmc._results.particles import Particles
+from torchmc._results.particles import KIND, Particles
 from torchmc._smc.drive import drive
 from torchmc._smc.run import Run
-from torchmc._smc.start import check_weights, prior_space
+from torchmc._smc.start import check_weights, draw_prior, prior_space
 from torchmc._space import Values
 from torchmc._state import State
+from torchmc._storage.checkpoint import open_checkpoint
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
 from torchmc._targets.particle_filter import Filtered, ParticleFilter
@@ -23,9 +24,10 @@ from torchmc._targets.target import Target
 from torchmc._weights import effective_size
 
 _STATES = "filter_states"
-# The standard deviation of the log likelihood at which filters double, and how often they may.
+# The standard deviation of the log likelihood at which the filters grow.
 _MOST_NOISE = 1.3
-_MOST_DOUBLINGS = 5
+# The factor by which they may do so at once, and in all.
+_MOST_GROWTH, _TOTAL_GROWTH = 4, 32
 
 
 def smc2(
@@ -56,7 +58,8 @@ def smc2(
         num_moves: Moves after each resampling. By default, until the particles have forgotten
             where they were.
         ess_fraction: Resample when the effective sample size falls below this share.
-        grow_filters: Double the filters, up to five times, when their estimates get too noisy.
+        grow_filters: Start over with larger filters, of up to 32 times the size, when their
+            estimates get too noisy.
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
         checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
         checkpoint_every: Seconds between saves; 0 saves after every observation and move.
@@ -86,14 +89,8 @@ def smc2(
         ess_fraction=ess_fraction,
         grow_filters=bool(grow_filters),
     )
-    return drive(
-        run,
-        seed=seed,
-        checkpoint=checkpoint,
-        checkpoint_every=checkpoint_every,
-        resume=resume,
-        progress=progress,
-    )
+    file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
+    return drive(run, file, seed=seed, progress=progress)
 
 
 class _Prefix(Target):
@@ -131,7 +128,7 @@ class Assimilation(Run):
         super().__init__(density, *args, **options)
         model: Any = density.target.model
         self.total, self.first_size = len(model.observations), model.num_particles
-        self.largest_size = self.first_size * 2 ** (_MOST_DOUBLINGS * grow_filters)
+        self.largest_size = self.first_size * (_TOTAL_GROWTH if grow_filters else 1)
         model._check_memory(self.count, self.first_size)
         self._keep(length=0, size=self.first_size, checksum=0.0)
 
@@ -206,22 +203,24 @@ class Assimilation(Run):
 
     def _rejuvenate(self, state: State) -> State:
         population = self.population
-        state = self._resample(state)
+        labels = {"num_observations": self.length, "num_filter_particles": self.size}
+        state = population.resample(state, self.log_weights, **labels)
+        self.log_weights = torch.zeros_like(self.log_weights)
         population.probe_noise(state)
         if population.noise.sd > _MOST_NOISE and self.size < self.largest_size:
-            # Each particle exchanges its filter for a larger one, and is weighted by their ratio.
-            self._go_to(self.length, 2 * self.size)
-            new = self.density(state.position, state.beta)
-            self._reweight(new, new.log_likelihood.double() - state.log_likelihood.double())
-            state = self._resample(new)
-            population.forget_noise(state)
-            population.probe_noise(state)
+            return self._start_over(population.noise.sd**2)
         population.forget_values(state)
         population.begin_moves(state, *self._plan_moves())
         return state
 
-    def _resample(self, state: State) -> State:
-        labels = {"num_observations": self.length, "num_filter_particles": self.size}
-        state = self.population.resample(state, self.log_weights, **labels)
-        self.log_weights = torch.zeros_like(self.log_weights)
-        return state
+    def _start_over(self, variance: float) -> State:
+        """Begin again with filters large enough to bring `variance` down to 1.
+
+        Exchanging the filters in place would weight each particle by a ratio of two noisy
+        estimates, which leaves only a handful. As the size at least doubles, all the abandoned
+        attempts together cost less than the last one.
+        """
+        growth = min(2 ** math.ceil(math.log2(variance)), _MOST_GROWTH)
+        self.size = min(growth * self.size, self.largest_size)
+        self.population.clear()
+        return self._start(draw_prior(self.density.space, self.count))

@@ -5,35 +5,25 @@ from typing import Any
 
 from tqdm import tqdm
 
-from torchmc._results.particles import KIND, Particles
+from torchmc._results.particles import Particles
 from torchmc._results.warning import SamplingWarning
 from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
 from torchmc._smc.moves import user_kernel
 from torchmc._smc.run import Run
-from torchmc._storage.checkpoint import Checkpoint, open_checkpoint
-from torchmc._storage.files import PathLike
+from torchmc._storage.checkpoint import Checkpoint
 from torchmc._storage.identity import check_same_prior, check_same_run, identify, prior_fingerprint
 from torchmc._storage.interrupts import saving_on_error
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
-def drive(
-    run: Run,
-    *,
-    seed: int | None,
-    checkpoint: PathLike | None,
-    checkpoint_every: float,
-    resume: bool,
-    progress: bool,
-) -> Particles:
+def drive(run: Run, file: Checkpoint | None, *, seed: int | None, progress: bool) -> Particles:
     """Finish `run`. Whatever stops it, its particles and its checkpoint are kept."""
     space, noisy = run.density.space, run.density.traits.noisy
     kernel = user_kernel(run.population.kernel)
     identity = {**run.options(), **identify(space, kernel, noisy=noisy)}
     if seed is not None:
         identity["seed"] = check_seed(seed)
-    file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
     resuming = file is not None and file.saved is not None
     keeper = _Keeper(run, identity, file)
     # The saved streams replace the seeded ones; the caller's are to be left alone either way.

@@ -155,7 +155,10 @@ def refine_mixture(mixture: Mixture, cloud: Cloud, *, births: int) -> Mixture:
 
 def _improve(mixture: Mixture, cloud: Cloud, num_steps: int) -> Mixture:
     for _ in range(num_steps):
-        mixture = _maximise(cloud, *_expect(mixture, cloud), mixture.factors[0])
+        members, precisions = _expect(mixture, cloud)
+        if not (members.isfinite().all() and precisions.all()):  # a distance has overflowed
+            break
+        mixture = _maximise(cloud, members, precisions, mixture.factors[0])
     return mixture
 
 
@@ -188,7 +191,8 @@ def _maximise(
     pooled = (shares[:, None, None] * scales).sum(0)
     if members.sum() < 3 * dim:
         pooled = pooled.lerp(pooled.diag().diag(), 0.5)
-    factor = cholesky_or(pooled, fallback)
+    # With nearly all the weight on one point, the spread is as small as the others' weights.
+    factor = cholesky_or(pooled, fallback) if members.sum() > 1.5 else fallback
     # A component with few points borrows the common shape. It keeps its own size as soon as it
     # can, since modes may differ in width by orders of magnitude.
     spare = (1 / weights.square().sum(1) - 1).clamp(min=1e-9)
@@ -205,12 +209,15 @@ def _split(mixture: Mixture, cloud: Cloud) -> Tensor | None:
     dim = cloud.points.shape[1]
     members = _expect(mixture, cloud)[0]
     sizes = members.sum(1)
+    large = sizes > 10 + 2 * dim
+    if not large.any():
+        return None
     weights = (members / sizes[:, None])[..., None]
     white = mixture.whiten(cloud.points)
     # Candidate directions: the axes, the skew, and the principal axes of spread and of kurtosis.
     radial = white * (white.square().sum(1, keepdim=True) * weights.mT)
-    principal = torch.linalg.eigh(mixture.factors.mT @ mixture.factors).eigenvectors.mT
-    kurtic = torch.linalg.eigh(radial @ white.mT).eigenvectors.mT
+    principal = _axes(mixture.factors.mT @ mixture.factors)
+    kurtic = _axes(radial @ white.mT)
     directions = [
         mixture.factors,
         radial.sum(2)[:, None],
@@ -224,9 +231,15 @@ def _split(mixture: Mixture, cloud: Cloud) -> Tensor | None:
     # The Jarque-Bera statistic, which is chi-squared with two degrees of freedom for a Gaussian.
     jarque_bera = sizes[:, None] * (skew.square() / 6 + (kurtosis - 3).square() / 24)[..., 0]
     statistic, which = jarque_bera.nan_to_num(0.0).max(1)
-    due = (statistic > 6 + 2 * math.log(dim)) & (sizes > 10 + 2 * dim)
+    due = (statistic > 6 + 2 * math.log(dim)) & large
     due &= due.cumsum(0) <= _MAX_COMPONENTS - len(due)
     if not due.any():
         return None
     above = views[torch.arange(len(due), device=due.device), which] > 0
     return torch.cat([members[~due], (members * above)[due], (members * ~above)[due]])
+
+
+def _axes(matrices: Tensor) -> Tensor:
+    """Eigenvectors as rows. Those of a collapsed component, which is not finite, are arbitrary."""
+    scaled = matrices / matrices.abs().amax((1, 2), keepdim=True)
+    return torch.linalg.eigh(scaled.nan_to_num(0.0, 0.0, 0.0)).eigenvectors.mT

@@ -15,6 +15,11 @@ from torchmc._targets.density import Traits
 def bind_move(kernel: Kernel | None, traits: Traits, count: int) -> Kernel:
     """Copy the user's kernel, or make the default, for `count` particles of this target."""
     if kernel is None:
+        if discrete := [name for name, site in traits.space.sites.items() if site.discrete]:
+            raise ValueError(
+                f"The default move is for continuous parameters, and {discrete[0]!r} is discrete. "
+                "Pass Gibbs with a full conditional for it as the kernel, or sum it out."
+            )
         return bind_kernel(MixtureMove(), traits)
     move = bind_kernel(kernel, traits)
     if type(move) is AdaptiveMetropolis:

@@ -19,7 +19,7 @@ from torchmc._smc.moves import bind_move
 from torchmc._state import State, shift_ratio, take
 from torchmc._stateful import Stateful
 from torchmc._targets.density import Density
-from torchmc._weights import effective_size, systematic
+from torchmc._weights import effective_size, merge_copies, systematic
 
 _NOISE_PROBES = 32
 _MUCH_NOISE = 2.0
@@ -32,24 +32,30 @@ class Population(Stateful):
         path: One row of numbers for each stage.
         moving: Whether the current stage needs another move.
         plan: The least and most moves of this stage, and the memory at which they may stop.
+        fewest: The least effective size of any stage's weights, with copies counted as one.
         stuck: How many stages ended with the log likelihoods much as they began.
     """
 
     path: list[dict[str, float]]
     moving: bool
     plan: list[float]
+    fewest: float
     stuck: int
 
     def __init__(self, kernel: Kernel | None, density: Density, count: int) -> None:
         super().__init__()
         self.density, self.tally, self.count = density, density.tally, count
         self._blank = functools.partial(bind_move, kernel, density.traits, count)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every stage, but not the evaluations that they cost."""
         self.kernel = self._blank()
-        self.evidence = EvidenceTracker(count, density.space.device)
+        self.evidence = EvidenceTracker(self.count, self.density.space.device)
         self.adapter: Any = None
         self.noise: Any = None
         self.mixing: Any = None
-        self._keep(path=[], moving=False, plan=[], stuck=0)
+        self._keep(path=[], moving=False, plan=[], fewest=float(self.count), stuck=0)
 
     @property
     def move_cost(self) -> int:
@@ -63,19 +69,15 @@ class Population(Stateful):
 
     def restore(self, state: State, kept: Mapping[str, Any]) -> None:
         """Build the parts that a saved population with the attributes `kept` has, to load into."""
-        self.adapter = self.noise = self.mixing = None
-        self.kernel = self._blank()
+        self.clear()
         if kept["path"]:
             self._allocate(state)
 
     def _allocate(self, state: State) -> None:
         self.kernel.setup(state)
         self.mixing = MixingGauge(state)
-        self.forget_noise(state)
-        self.forget_values(state)
-
-    def forget_noise(self, state: State) -> None:
         self.noise = NoiseGauge(state.log_likelihood) if self.density.traits.noisy else None
+        self.forget_values(state)
 
     def forget_values(self, state: State) -> None:
         """Start a new adapter, since one may keep values of a likelihood that has changed."""
@@ -87,6 +89,7 @@ class Population(Stateful):
         """Open a stage: count `log_weights` into the evidence, and resample whole states."""
         ancestors = systematic(log_weights.softmax(0), self.count)
         self.evidence.absorb(log_weights, ancestors)
+        self.fewest = min(self.fewest, self._distinct_size(state, log_weights))
         state = take(state, ancestors)
         if not self.path:
             self._allocate(state)
@@ -101,6 +104,11 @@ class Population(Stateful):
             }
         )
         return state
+
+    def _distinct_size(self, state: State, log_weights: Tensor) -> float:
+        if all(site.discrete for site in self.density.space.sites.values()):
+            return effective_size(log_weights)  # equal points need not be copies
+        return effective_size(merge_copies(state.position, log_weights.softmax(0))[1].log())
 
     def probe_noise(self, state: State) -> None:
         """Estimate the likelihood again at a few particles, to measure its noise only."""
@@ -118,6 +126,14 @@ class Population(Stateful):
             self.mixing.restart(state)
             if self.adapter is not None:
                 self.adapter.refit(self.kernel, state)
+
+    def prolong_moves(self, state: State, further: int) -> None:
+        """Have the current stage, finished or not, make `further` moves from here."""
+        done = self.path[-1]["num_moves"]
+        if not done and not self.moving:
+            self.begin_moves(state, further, further, self.plan[2])
+        elif further > 0:
+            self.plan, self.moving = [done + further, done + further, self.plan[2]], True
 
     def limit_moves(self, further: float) -> None:
         """Let the current stage make no more than `further` moves from here."""
@@ -153,12 +169,11 @@ class Population(Stateful):
 
     def doubts(self) -> Iterator[str]:
         """A message for each reason to doubt a finished run."""
-        fewest = min(row["ess"] for row in self.path)
-        if fewest < min(20, 0.1 * self.count):
+        if self.fewest < min(20, 0.25 * self.count):
             yield (
-                f"At one stage the weights had an effective size of {fewest:.1f}, so the particles "
-                "descend from very few and the evidence is unreliable. Raise num_particles, or "
-                "max_evaluations if you set it."
+                f"At one stage the weights had an effective size of {self.fewest:.1f}, so the "
+                "particles descend from very few and the evidence is unreliable. Raise "
+                "num_particles, or max_evaluations if you set it."
             )
         if self.noise is not None and self.noise.sd > _MUCH_NOISE:
             yield (

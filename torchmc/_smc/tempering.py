@@ -10,13 +10,15 @@ from torch import Tensor
 
 from torchmc._checks import check_int, check_positive
 from torchmc._kernels.base import Kernel
-from torchmc._results.particles import Particles
+from torchmc._kernels.kernel_hmc import KernelHMC
+from torchmc._results.particles import KIND, Particles
 from torchmc._smc.drive import drive
 from torchmc._smc.mixture_move import MixtureMove
-from torchmc._smc.moves import bind_move
+from torchmc._smc.moves import bind_move, user_kernel
 from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import check_weights, prior_space
 from torchmc._state import State
+from torchmc._storage.checkpoint import open_checkpoint
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
@@ -59,8 +61,8 @@ def smc(
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
         checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
         checkpoint_every: Seconds between saves; 0 saves after every move.
-        resume: Go on from `checkpoint` if it exists, with the same result as an unbroken run. Pass
-            a larger `final_beta` to extend a finished run.
+        resume: Go on from `checkpoint` if it exists, with the same result as an unbroken run. A
+            larger `max_evaluations` or `final_beta` extends a finished run.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -79,6 +81,9 @@ def smc(
     density = Density(target, prior_space(target))
     if max_evaluations is not None:
         max_evaluations = check_int("max_evaluations", max_evaluations)
+    file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
+    if num_particles is None and file is not None and file.saved is not None:
+        num_particles = file.saved["resume"]["identity"]["num_particles"]
     if num_particles is None:
         num_particles = _choose_count(
             bind_move(kernel, density.traits, 0), density.space.dim, max_evaluations
@@ -92,20 +97,19 @@ def smc(
         final_beta=check_positive("final_beta", final_beta),
         max_evaluations=max_evaluations,
     )
-    return drive(
-        run,
-        seed=seed,
-        checkpoint=checkpoint,
-        checkpoint_every=checkpoint_every,
-        resume=resume,
-        progress=progress,
-    )
+    return drive(run, file, seed=seed, progress=progress)
 
 
 def _choose_count(kernel: Kernel, dim: int, max_evaluations: int | None) -> int:
     if max_evaluations is None:
         return max(1000, 40 * dim)
-    moves = 32 + 3.5 * dim if isinstance(kernel, MixtureMove) else 30 + 7 * dim
+    if isinstance(kernel, MixtureMove):
+        moves = 32 + 3.5 * dim
+    elif kernel.needs_grad or isinstance(user_kernel(kernel), KernelHMC):
+        moves = 30 + 7 * dim
+    else:
+        # A walk needs of the order of `dim` moves per stage, or the evidence comes out too low.
+        moves = 30 + 4 * dim**2
     # On a small budget, too few particles do more harm than too few moves.
     floor = min(50 + 10 * dim, max_evaluations // 10)
     return max(FEWEST_PARTICLES, floor, int(max_evaluations / moves / kernel._cost()))
@@ -116,10 +120,12 @@ class Tempering(Run):
 
     Attributes:
         rise: The last rise of `beta`.
+        budget: The `max_evaluations` under which the current stage was planned.
     """
 
     beta: float
     rise: float
+    budget: int | None
 
     def __init__(
         self, *args: Any, final_beta: float, max_evaluations: int | None, **options: Any
@@ -127,7 +133,7 @@ class Tempering(Run):
         super().__init__(*args, **options)
         self.final_beta = torch.tensor(final_beta, dtype=self.density.space.dtype).item()
         self.max_evaluations = max_evaluations
-        self._keep(beta=0.0, rise=0.0)
+        self._keep(beta=0.0, rise=0.0, budget=max_evaluations)
         needed = self.count + self.population.move_cost
         if max_evaluations is not None and max_evaluations < needed:
             raise ValueError(
@@ -135,6 +141,11 @@ class Tempering(Run):
                 f"particles and moving them once, which takes {needed:,}. Raise it, or lower "
                 "num_particles."
             )
+
+    def step(self) -> None:
+        super().step()
+        # Tuning can make the next move dearer than it was when the stage was planned.
+        self.population.limit_moves(self._affordable_moves(probed=True))
 
     def place(self) -> str:
         return f"beta = {self.beta:.3g}"
@@ -151,7 +162,13 @@ class Tempering(Run):
                 f"{path} has already reached {self.place()}, past final_beta={self.final_beta:g}; "
                 "choose another path to start afresh."
             )
-        self.population.limit_moves(self._affordable_moves(probed=True))
+        affordable = self._affordable_moves(probed=True)
+        raised = self.max_evaluations is not None and self.max_evaluations > (self.budget or 0)
+        if raised and self._in_last_stage() and self.num_moves is None:
+            assert self.state is not None
+            self.population.prolong_moves(self.state, int(min(affordable, _MOST_MOVES)))
+        self.population.limit_moves(affordable)
+        self.budget = self.max_evaluations
 
     def _in_last_stage(self) -> bool:
         return self.beta >= self.final_beta
