@@ -1,13 +1,13 @@
-"""HMC beside blackjax and Pyro's NUTS.
+"""HMC beside blackjax and Pyro's NUTS, in float64. With no argument, every table is printed.
 
-python examples/benchmarks/hmc.py banana     steady-state step against blackjax
-python examples/benchmarks/hmc.py logistic   the same on a 1000 x 25 logistic regression
-python examples/benchmarks/hmc.py nuts       ESS per second against Pyro, start to finish
-python examples/benchmarks/hmc.py chains     cost of a draw as the chains grow in number
-python examples/benchmarks/hmc.py chains --device cuda    4,096 chains against the CPU
+steps    one steady-state step of 10 leapfrogs, against blackjax
+nuts     ESS per second against Pyro's NUTS, start to finish
+chains   the cost of a draw as the chains grow in number
 """
 
 import argparse
+import os
+import tempfile
 import time
 import warnings
 
@@ -41,10 +41,10 @@ def log_density(name, convert, log_sigmoid):
     return 25, lambda w: log_sigmoid(w @ signed).sum(-1) - 0.5 * (w**2).sum(-1)
 
 
-def ours(name, num_chains, *, compile, device="cpu"):
+def ours(name, num_chains, *, compile):
     """A function that makes `count` steps with the sampler inside `mc.sample`, keeping them."""
-    dim, fn = log_density(name, lambda t: t.to(device), torch.nn.functional.logsigmoid)
-    position = torch.zeros(num_chains, dim, dtype=torch.float64, device=device)
+    dim, fn = log_density(name, lambda t: t, torch.nn.functional.logsigmoid)
+    position = torch.zeros(num_chains, dim, dtype=torch.float64)
     target = mc.Target(fn)
     density = Density(target, target._space(position[0]))
     kernel = bind_kernel(mc.HMC(step_size=STEP_SIZE, num_steps=NUM_STEPS), density.traits)
@@ -53,11 +53,10 @@ def ours(name, num_chains, *, compile, device="cpu"):
 
     def run(count):
         nonlocal state
-        draws = []
-        for _ in range(count):
+        draws = position.new_empty(count, num_chains, dim)
+        for draw in draws:
             state, _ = sampler.step(state)
-            draws.append(state.position)
-        torch.stack(draws)[-1, 0, 0].item()
+            draw.copy_(state.position)
 
     return run
 
@@ -81,36 +80,46 @@ def blackjax_hmc(name, num_chains):
     )
 
 
-def measure(run, count, clock, repeats=3):
-    """Seconds spent on getting ready, and microseconds per step in the best of a few runs."""
-    times = []
-    for _ in range(1 + repeats):
-        start = clock()
-        run(count)
-        times.append(clock() - start)
-    best = min(times[1:])
-    return max(0.0, times[0] - best), 1e6 * best / count
+def seconds(run, *args):
+    start = time.perf_counter()
+    run(*args)
+    return time.perf_counter() - start
 
 
-def steady_state(options):
-    name, clock = options.table, options.clock
-    print(f"{name}: one step of {NUM_STEPS} leapfrogs in float64")
-    print("chains  eager us  compiled us  compile s  blackjax us  compile s  blackjax / ours")
-    for num_chains in (4,) if options.quick else (4, 256):
-        count = 2 if options.quick else 500 if name == "banana" else 1000 // num_chains + 5
-        _, eager = measure(ours(name, num_chains, compile=False), min(count, 20), clock)
-        if options.quick:
-            print(f"{num_chains:6} {eager:9.0f}")
-            continue
-        ready, compiled = measure(ours(name, num_chains, compile=True), count, clock)
-        peer_ready, peer = measure(blackjax_hmc(name, num_chains), count, clock)
-        print(
-            f"{num_chains:6} {eager:9.0f} {compiled:12.0f} {ready:10.1f} {peer:12.0f} "
-            f"{peer_ready:10.1f} {peer / compiled:16.2f}"
-        )
+def measure(runs, count, repeats=5):
+    """For each run, the seconds of getting ready and the best microseconds per step."""
+    # Taking turns spreads any drift in the machine's speed over all the runs.
+    rounds = [[seconds(run, count) for run in runs] for _ in range(1 + repeats)]
+    return [(t[0] - min(t), 1e6 * min(t) / count) for t in zip(*rounds, strict=True)]
 
 
-def against_nuts(options):
+def header(*names):
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def steady_state(quick):
+    own, peer = ("Eager (us)", "Compiled (us)", "Compiling (s)"), ("blackjax (us)", "Its jit (s)")
+    header("Target", "Chains", *own, *peer, "blackjax / compiled")
+    for name in "banana", "logistic":
+        for num_chains in (4,) if quick else (4, 256):
+            count = 2 if quick else 1000 if name == "banana" else 1000 // num_chains + 5
+            [(_, eager)] = measure([ours(name, num_chains, compile=False)], min(count, 20))
+            if quick:
+                row(name, num_chains, f"{eager:,.0f}", *["-"] * 5)
+                continue
+            runs = [ours(name, num_chains, compile=True), blackjax_hmc(name, num_chains)]
+            (ready, compiled), (jit, other) = measure(runs, count)
+            cells = f"{eager:,.0f}", f"{compiled:,.0f}", f"{ready:.1f}", f"{other:,.0f}"
+            row(name, num_chains, *cells, f"{jit:.1f}", f"{other / compiled:.2f}")
+
+
+def against_nuts(quick):
     import pyro
     import pyro.distributions as dist
     from pyro.infer import MCMC, NUTS
@@ -118,7 +127,7 @@ def against_nuts(options):
     inputs, labels = regression_data()
     prior = dist.Normal(torch.zeros_like(inputs[0]), 1.0).to_event(1)
     _, fn = log_density("logistic", lambda t: t, torch.nn.functional.logsigmoid)
-    length = 20 if options.quick else 1000
+    length = 20 if quick else 1000
 
     def model():
         weights = pyro.sample("weights", prior)
@@ -132,62 +141,54 @@ def against_nuts(options):
         return mcmc.get_samples(group_by_chain=True)["weights"]
 
     def hmc(num_chains):
-        sizes = {"num_chains": num_chains, "num_warmup": 20 if options.quick else None}
+        sizes = {"num_chains": num_chains, "num_warmup": 20 if quick else None}
         return mc.sample(
             fn, mc.HMC(), init=[0.0] * 25, num_samples=length, seed=0, progress=False, **sizes
         ).samples
 
-    print("logistic regression, 1000 x 25: smallest bulk ESS, warm-up and all overhead included")
-    print("sampler           chains  seconds      ESS    ESS/s   ratio")
+    header("Sampler", "Chains", "Seconds", "Least bulk ESS", "ESS/s", "Ratio to NUTS")
     rates = []
     runs = [("Pyro NUTS", nuts), ("HMC, defaults", lambda: hmc(None))]
-    for label, run in runs if options.quick else [*runs, ("HMC", lambda: hmc(128))]:
-        start = options.clock()
+    for label, run in runs if quick else [*runs, ("HMC", lambda: hmc(128))]:
+        start = time.perf_counter()
         draws = run()
-        seconds = options.clock() - start
+        spent = time.perf_counter() - start
         ess = mc.diagnostics.ess(draws).min().item()
-        rates.append(ess / seconds)
-        print(
-            f"{label:17} {len(draws):6} {seconds:8.1f} {ess:8.0f} {rates[-1]:8.0f} "
-            f"{rates[-1] / rates[0]:7.1f}"
-        )
+        rates.append(ess / spent)
+        cells = f"{spent:.1f}", f"{ess:,.0f}", f"{rates[-1]:,.0f}", f"{rates[-1] / rates[0]:.1f}"
+        row(label, len(draws), *cells)
 
 
-def growth(options):
-    clock = options.clock
-    if options.device != "cpu":
-        _, cpu = measure(ours("logistic", 4096, compile=True), 2, clock)
-        _, gpu = measure(ours("logistic", 4096, compile=True, device=options.device), 50, clock)
-        print(f"logistic regression, 4,096 chains, on {torch.cuda.get_device_name()}")
-        print(f"CPU {cpu:.0f} us, GPU {gpu:.0f} us per step: {cpu / gpu:.1f} times faster")
-        return
-    print(f"uncompiled, {NUM_STEPS} leapfrogs: us per draw, and the gain over one chain")
-    print("chains    banana    gain  logistic    gain")
+def growth(quick):
+    header("Chains", "Banana, eager (draws/s)", "Gain", "Logistic, eager (draws/s)", "Gain")
     first = None
-    for num_chains in (1, 16) if options.quick else (1, 4, 16, 64, 256, 1024, 4096):
-        count = 1 if options.quick else max(1, min(20, 1000 // num_chains))
-        costs = [
-            measure(ours(name, num_chains, compile=False), count, clock)[1] / num_chains
-            for name in ("banana", "logistic")
-        ]
-        first = first or costs
-        cells = [f"{cost:9.1f} {one / cost:7.1f}" for cost, one in zip(costs, first, strict=True)]
-        print(f"{num_chains:6}", *cells)
+    for num_chains in (1, 16) if quick else (1, 4, 16, 64, 256, 1024, 4096):
+        runs = [ours(name, num_chains, compile=False) for name in ("banana", "logistic")]
+        count = 1 if quick else max(1, min(20, 1000 // num_chains))
+        rates = [1e6 * num_chains / cost for _, cost in measure(runs, count, repeats=3)]
+        first = first or rates
+        cells = [(f"{r:,.0f}", f"{r / one:.1f}") for r, one in zip(rates, first, strict=True)]
+        row(f"{num_chains:,}", *cells[0], *cells[1])
 
 
-TABLES = {"banana": steady_state, "logistic": steady_state, "nuts": against_nuts, "chains": growth}
+TABLES = {"steps": steady_state, "nuts": against_nuts, "chains": growth}
 
-if __name__ == "__main__":
+
+def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("table", choices=TABLES, nargs="?")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--cpu-time", action="store_true", help="time the CPU, not the wall clock")
     parser.add_argument("--quick", action="store_true", help="tiny runs, with nothing compiled")
     options = parser.parse_args()
-    options.table = options.table or ("nuts" if options.device == "cpu" else "chains")
-    options.clock = time.process_time if options.cpu_time else time.perf_counter
     if options.quick:
         warnings.simplefilter("ignore", mc.SamplingWarning)
-    TABLES[options.table](options)
+    # An empty cache, so that the time of compiling is that of a first run.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for name in [options.table] if options.table else TABLES:
+            TABLES[name](options.quick)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,16 @@ from torchmc._adapt.base import Adapter, Phase
 from torchmc._adapt.metric import Metric
 from torchmc._adapt.scale import AcceptanceControl
 from torchmc._adapt.stragglers import regroup
-from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, Info, State, map_state, take
+from torchmc._state import (
+    CONTEXT,
+    LIKELIHOOD_GRAD,
+    PRIOR_GRAD,
+    Evaluate,
+    Info,
+    State,
+    map_state,
+    take,
+)
 
 # Fractions of warm-up: the last window of the metric, and the start of the final averages.
 _LAST_WINDOW = (0.45, 0.8)

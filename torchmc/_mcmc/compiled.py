@@ -20,6 +20,8 @@ from torchmc._targets.density import Density
 # A call saves a few hundred microseconds and compiling takes tens of seconds. Both grow with the
 # number of operations, so a count of calls decides, and no clock can change a seeded run.
 _CALLS_THAT_PAY = 100_000
+# A leapfrog step on a surrogate involves no autograd, and saves about a fifth as much.
+_SURROGATE_CALL = 0.2
 # Tracing a step takes about as long as running it a hundred times.
 _REPLAYS_THAT_PAY = 300
 # Compile time grows faster than the graph, so only a short trajectory is unrolled.
@@ -33,6 +35,8 @@ _INDUCTOR_OPTIONS = {
     # `Piece` has checked the shapes already.
     "size_asserts": False,
     "compile_threads": 1,
+    # Allocating the buffers from Python would take as long as the arithmetic of a small step.
+    "cpp_wrapper": True,
 }
 # Holds code and no data, so a model that is run again, on any data of that shape, starts at once.
 _compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
@@ -115,7 +119,7 @@ class Compiler(Stateful):
         if self._on_gpu:
             if self.mode is True or steps_left >= _REPLAYS_THAT_PAY:
                 self.level = "step"
-        elif self.mode is True or (self.level == "none" and self._pays(steps_left * calls)):
+        elif self.mode is True or (self.level == "none" and self._pays(steps_left * self._worth())):
             self.level = "step" if calls <= _UNROLLED_CALLS else "pieces"
         if self.level == "step" and all(_pieces_of(k) is not None for k in self._kernels):
             whole = Piece(kernel.step, partial(self._build, quiet=not self._on_gpu))
@@ -129,8 +133,13 @@ class Compiler(Stateful):
         with _patched(self._pieces):
             return self.kernel.step(state, density)
 
-    def _pays(self, calls: int) -> bool:
+    def _pays(self, calls: float) -> bool:
         return self.mode is True or calls >= _CALLS_THAT_PAY
+
+    def _worth(self) -> float:
+        """What compiling saves in a step, in calls of the target."""
+        on_target = min(self._calls(), self.kernel._cost())
+        return on_target + _SURROGATE_CALL * (self._calls() - on_target)
 
     def _calls(self) -> int:
         return getattr(self.kernel, "_piece_calls", self.kernel._cost)()
@@ -213,13 +222,22 @@ def _inductor(traced: Traced, tensors: list[Tensor]) -> Callable[..., Any]:
     inputs = traced.inputs(tensors)
     key = (traced.graph.code, torch.get_num_threads(), *[_layout(tensor) for tensor in inputs])
     if key not in _compiled:
+        options = _INDUCTOR_OPTIONS | _vector_width(traced)
         try:
             with undisturbed(inputs[0].device), warnings.catch_warnings(action="ignore"):
-                _compiled[key] = _inductor.compile(traced.graph, [*inputs], _INDUCTOR_OPTIONS)
+                _compiled[key] = _inductor.compile(traced.graph, [*inputs], options)
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise Untraceable(f"compiling failed ({reason})") from error
     return _compiled[key]
+
+
+def _vector_width(traced: Traced) -> dict[str, int]:
+    """Loops run along rows, 16 numbers at a time with AVX-512. Short rows would waste half."""
+    largest = max(traced.values, key=Tensor.numel)
+    short = largest.ndim > 1 and 1 < largest.shape[-1] <= 8
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return {"cpp.simdlen": 256} if short and wide else {}
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -16,8 +16,7 @@ class Replay:
     """
 
     def __init__(self, traced: Traced, device: torch.device) -> None:
-        values = [node.meta.get("val") for node in traced.graph.graph.nodes]
-        if any(isinstance(v, Tensor) and v.ndim and v.device.type != device.type for v in values):
+        if any(value.ndim and value.device.type != device.type for value in traced.values):
             raise Untraceable(f"it uses tensors that are not on {device}")
         self.operations, self.num_args, self.device = traced.graph, traced.num_args, device
         self.stream: torch.cuda.Stream | None = None

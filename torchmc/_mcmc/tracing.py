@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -25,26 +25,29 @@ class Untraceable(Exception):
 
 def flatten(value: Any, tensors: list[Tensor], key: list[Any]) -> None:
     """Collect the tensors in nested tuples, dicts and dataclasses, and in `key` all the rest."""
-    if isinstance(value, Tensor):
-        tensors.append(value.contiguous())
-        key += value.shape, value.dtype
-    elif isinstance(value, tuple):
-        for part in value:
-            flatten(part, tensors, key)
-    elif isinstance(value, dict):
-        key.extend(value)
-        flatten(tuple(value.values()), tensors, key)
-    elif hasattr(value, "__dataclass_fields__"):
-        flatten(tuple(vars(value).values()), tensors, key)
-    else:
-        key.append(value)
+    _flatten_all((value,), tensors, key)
+
+
+def _flatten_all(values: Iterable[Any], tensors: list[Tensor], key: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value.contiguous())
+            key += value.shape, value.dtype
+        elif isinstance(value, tuple):
+            _flatten_all(value, tensors, key)
+        elif isinstance(value, dict):
+            key.extend(value)
+            _flatten_all(value.values(), tensors, key)
+        elif hasattr(value, "__dataclass_fields__"):
+            _flatten_all(vars(value).values(), tensors, key)
+        else:
+            key.append(value)
 
 
 def _builder(value: Any, locate: Callable[[Tensor], int]) -> Callable[[Sequence[Tensor]], Any]:
     """A function that makes a twin of `value`, with each tensor taken from its place in a list."""
     if isinstance(value, Tensor):
-        index = locate(value)
-        return lambda tensors: tensors[index]
+        return itemgetter(locate(value))
     if isinstance(value, tuple):
         parts = [_builder(part, locate) for part in value]
         make = getattr(type(value), "_make", tuple)
@@ -166,6 +169,12 @@ class Traced:
         self.graph = GraphModule(nn.Module(), graph)
 
     @property
+    def values(self) -> list[Tensor]:
+        """The fake tensors that the graph takes and computes."""
+        found = [node.meta.get("val") for node in self.graph.graph.nodes]
+        return [value for value in found if isinstance(value, Tensor)]
+
+    @property
     def is_random(self) -> bool:
         """Whether the graph draws random numbers."""
         return any(_is_random(node) for node in self.graph.graph.nodes)
@@ -175,15 +184,19 @@ class Traced:
 def undisturbed(device: torch.device) -> Iterator[None]:
     """Put back the random streams on exit. Meanwhile distributions do not validate arguments."""
     streams, validate = get_rng_state(device), Distribution._validate_args
-    # torch logs a traceback for an operation that fake tensors lack, besides raising it.
-    log = logging.getLogger(FakeTensorMode.__module__)
-    disabled, log.disabled = log.disabled, True
+    # torch logs an operation that fake tensors lack, besides raising, and each one that compiled
+    # code has to call through Python. A user can act on neither.
+    names = FakeTensorMode.__module__, "torch._inductor.ir"
+    logs = {log: log.disabled for log in map(logging.getLogger, names)}
+    for log in logs:
+        log.disabled = True
     Distribution.set_default_validate_args(False)
     try:
         yield
     finally:
         Distribution.set_default_validate_args(validate)
-        log.disabled = disabled
+        for log, disabled in logs.items():
+            log.disabled = disabled
         set_rng_state(streams, device)
 
 
