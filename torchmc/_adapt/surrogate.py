@@ -132,7 +132,7 @@ class SurrogateAdapter(WalkAdapter):
     def _is_exact(self, kernel: Any, state: State) -> bool:
         """Whether the last fit foresaw nearly every value since, as it does for a Gaussian."""
         fresh = self.evaluated.total - self.last_fit
-        if not kernel._learns_values or fresh < 100:
+        if not (kernel._learns_values and kernel.surrogate.fitted) or fresh < 100:
             return False
         points, values = self.evaluated.latest(state.beta[0], fresh)
         residuals = values - kernel.surrogate._log_density(points)
@@ -177,7 +177,8 @@ class SurrogateAdapter(WalkAdapter):
             else:
                 cloud = self._fit_draws(kernel, beta, len(state.position))
             self.spread = cloud.std(0, correction=0)
-            if not kernel.plain and self.spread[: state.position.shape[1]].all():
+            moved = self.spread[: state.position.shape[1]].all()
+            if moved and kernel.surrogate.fitted and not kernel.plain:
                 tune_trajectories(kernel, cloud)
 
     def _fit_values(self, kernel: Any, beta: Tensor, *, final: bool) -> Tensor:

@@ -87,6 +87,8 @@ class WalkAdapter(Adapter):
 
     def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
         kernel.scale.mul_(self.control.factor(info.accept_prob))
+        if self.noisy:  # a chain held by a lucky estimate accepts nothing, however short the step
+            kernel.scale.clamp_(min=old.position.shape[1] ** -2.0)
 
     def refit(self, kernel: Any, population: State) -> None:
         self._set_shape(kernel, shrunk_covariance(population.position))
