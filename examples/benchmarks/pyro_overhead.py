@@ -50,9 +50,9 @@ def microseconds_per_step(kernel, num_samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few steps, to check that it runs")
-    num_samples, repeats = (50, 1) if parser.parse_args().quick else (1000, 3)
+    num_samples, repeats = (50, 1) if parser.parse_args().quick else (1000, 5)
     torch.set_num_threads(1)
-    print(f"{'us per step':<22}{'torchmc':>9}{'Pyro':>9}{'ratio':>8}")
+    print("| Model | torchmc, µs per step | Pyro, µs per step | Ratio |\n|---|--:|--:|--:|")
     for model in one_normal, eight_schools, logistic_regression:
         times = [
             [
@@ -62,7 +62,8 @@ def main():
             for _ in range(repeats)
         ]
         ours, theirs = map(min, zip(*times, strict=True))
-        print(f"{model.__name__:<22}{ours:>9.0f}{theirs:>9.0f}{ours / theirs:>8.2f}")
+        name = model.__name__.replace("_", " ")
+        print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":

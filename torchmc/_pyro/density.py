@@ -19,10 +19,13 @@ class PointDensity(Density):
     _unchecked = False
 
     def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
-        if grad or len(position) != 1:
+        if grad:
             self._unchecked = True
             return super().__call__(position, beta, grad=grad)
-        return self.state(position, *self.at(position), beta)
+        if len(position) == 1:
+            return self.state(position, *self.at(position), beta)
+        prior, likelihood = beta.new_tensor([self.at(row) for row in position.split(1)]).unbind(1)
+        return State(position, prior, likelihood, beta)
 
     def at(self, position: Tensor) -> tuple[float, float]:
         """The log prior and the log likelihood of `position` `[1, D]`; call without autograd."""
