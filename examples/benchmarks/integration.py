@@ -71,10 +71,11 @@ def scipys(f, a, u, seed):
 
 
 def main(num_seeds):
-    print(f"{NUM_POINTS:,} points, {num_seeds} seeds. Coverage is that of value ± 2 errors.")
-    print(f"{'':14}{'relative RMS error':>29}{'coverage':>18}{'ms per call':>18}")
-    pair = f"{'torchmc':>9}{'SciPy':>9}"
-    print(f"{'':14}{'torchmc':>11}{'SciPy':>11}{'ratio':>7}{pair}{pair}")
+    print(f"{NUM_POINTS:,} points, {num_seeds} seeds. Coverage is that of value ± 2 errors.\n")
+    print(
+        "| Integrand | Relative RMS error | SciPy's | Ratio | Coverage | SciPy's | Speed-up |\n"
+        "|---|--:|--:|--:|--:|--:|--:|"
+    )
     ratios, coverages = [], []
     for name, f, a, u, exact in genz_family():
         rows = []
@@ -89,11 +90,11 @@ def main(num_seeds):
         ratios.append(rms[0] / rms[1])
         coverages.append(covered)
         print(
-            f"{name:14}{rms[0]:11.1e}{rms[1]:11.1e}{ratios[-1]:7.2f}"
-            f"{covered[0]:9.0%}{covered[1]:9.0%}{cost[0]:9.1f}{cost[1]:9.1f}"
+            f"| {name} | {rms[0]:.1e} | {rms[1]:.1e} | {ratios[-1]:.2f} "
+            f"| {covered[0]:.0%} | {covered[1]:.0%} | {cost[1] / cost[0]:.1f} |"
         )
-    covered = np.mean(coverages, 0)
-    print(f"{'all':36}{np.exp(np.log(ratios).mean()):7.2f}{covered[0]:9.1%}{covered[1]:9.1%}")
+    ratio, covered = np.exp(np.log(ratios).mean()), np.mean(coverages, 0)
+    print(f"| all | | | {ratio:.2f} | {covered[0]:.1%} | {covered[1]:.1%} | |")
 
 
 if __name__ == "__main__":

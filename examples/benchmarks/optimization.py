@@ -53,6 +53,16 @@ CONSTRAINED = {
 # fmt: on
 
 
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(caption, *names):
+    print(f"\n{caption}\n")
+    row(*names)
+    row("---", *["--:"] * (len(names) - 1))
+
+
 def on_points(fn):
     return fn and (lambda x: fn(*x.unbind(-1)))
 
@@ -84,8 +94,8 @@ def slsqp(f, eq, ineq, bounds, start):
 
 
 def constrained(quick):
-    print("Constrained problems: error in value, and violation. Solved means both are below 1e-6.")
-    print(f"{'':7}{'torchmc':>20}{'SLSQP':>20}  status")
+    caption = "Constrained problems. Solved means an error in value and a violation below 1e-6."
+    header(caption, "Problem", "Error", "Violation", "SLSQP's error", "SLSQP's violation", "Status")
     solved, names = np.zeros(2, int), list(CONSTRAINED)[: 2 if quick else None]
     for name in names:
         f, eq, ineq, bounds, start, least = CONSTRAINED[name]
@@ -95,8 +105,8 @@ def constrained(quick):
         ends = [(best.value.item(), best.violation.item()), slsqp(f, eq, ineq, bounds, start)]
         errors = np.abs(np.array(ends) - [least, 0])
         solved += (errors < 1e-6).all(1)
-        print(f"{name:7}" + "".join(f"{e:10.0e}" for e in errors.flat) + f"  {best.status}")
-    print(f"Of {len(names)}, torchmc solved {solved[0]} and SLSQP {solved[1]}.\n")
+        row(name, *(f"{error:.0e}" for error in errors.flat), best.status)
+    print(f"\nOf {len(names)}, torchmc solved {solved[0]} and SLSQP {solved[1]}.")
 
 
 def rosenbrock(x):
@@ -114,8 +124,8 @@ def rosenbrock_with_gradient(x):
 def many_starts(quick):
     starts = np.random.default_rng(0).uniform(-2, 2, (16 if quick else 1024, 10))
     mc.minimize(rosenbrock, starts[:2])
-    print(f"{len(starts):,} starts on the 10-d Rosenbrock function; SciPy has a NumPy gradient.")
-    print(f"{'':16}{'seconds':>9}{'ratio':>7}{'gradient < 1e-4':>17}")
+    caption = f"{len(starts):,} starts on the 10-d Rosenbrock function; SciPy has a NumPy gradient."
+    header(caption, "Method", "Seconds", "Time / torchmc's", "Ends with gradient < 1e-4")
     ours = None
     for name in ("torchmc", "L-BFGS-B", "BFGS"):
         began = time.perf_counter()
@@ -129,8 +139,7 @@ def many_starts(quick):
         seconds = time.perf_counter() - began
         ours = ours or seconds
         flat = sum(np.abs(rosenbrock_with_gradient(x)[1]).max() < 1e-4 for x in ends)
-        print(f"{name:16}{seconds:9.2f}{seconds / ours:7.1f}{flat:17}")
-    print()
+        row(name, f"{seconds:.2f}", f"{seconds / ours:.1f}", flat)
 
 
 # Each takes the array library, so that SciPy runs on plain NumPy. All have the least value 0.
@@ -181,13 +190,13 @@ def global_run(f, seed, ours):
 
 def global_minima(quick):
     seeds = range(1 if quick else 5)
-    print(f"Shifted 10-d functions: runs of {len(seeds)} that reach 1e-4, and the cost of a run.")
-    print(f"{'':10}{'anneal':>28}{'dual_annealing':>28}")
-    print(f"{'':10}" + f"{'solved':>7}{'evaluations':>13}{'seconds':>8}" * 2 + "  time ratio")
+    caption = f"Shifted 10-d functions: runs of {len(seeds)} that reach 1e-4, and their mean cost."
+    costs = ("Evaluations", "Seconds")
+    header(caption, "Function", "`anneal`", *costs, "`dual_annealing`", *costs, "Speed-up")
     for f in list(HALF_WIDTHS)[: 1 if quick else None]:
         rows = [np.mean([global_run(f, s, ours) for s in seeds], 0) for ours in (True, False)]
-        cells = "".join(f"{r[0] * len(seeds):7.0f}{r[1]:13,.0f}{r[2]:8.2f}" for r in rows)
-        print(f"{f.__name__:10}{cells}{rows[1][2] / rows[0][2]:12.1f}", flush=True)
+        cells = [(f"{r[0] * len(seeds):.0f}", f"{r[1]:,.0f}", f"{r[2]:.2f}") for r in rows]
+        row(f.__name__, *cells[0], *cells[1], f"{rows[1][2] / rows[0][2]:.1f}")
 
 
 if __name__ == "__main__":

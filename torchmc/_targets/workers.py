@@ -44,7 +44,8 @@ class Workers:
         calls = list(zip(points, seeds, strict=True))
         num_tasks = self._num_tasks(len(calls))
         reports = self._run([calls[task::num_tasks] for task in range(num_tasks)])
-        self._num_workers = len({report["worker"] for report in reports})
+        # A count that could fall would make fewer tasks, and so keep itself low.
+        self._num_workers = max(self._num_workers, len({report["worker"] for report in reports}))
         self._seconds_per_call = sum(report["seconds"] for report in reports) / len(calls)
         results: list[Any] = [None] * len(calls)
         for task, report in enumerate(reports):
