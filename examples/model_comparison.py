@@ -40,11 +40,13 @@ def main():
 
     chances = torch.tensor([fit.log_evidence for fit in fits.values()]).softmax(0)
     for (k, fit), chance in zip(fits.items(), chances, strict=True):
-        evidence = f"{fit.log_evidence:.2f} +/- {fit.log_evidence_error:.2f}"
+        evidence = f"{fit.log_evidence:.3f} +/- {fit.log_evidence_error:.3f}"
         print(f"{k} rates: log evidence {evidence}, probability {chance:.3f}")
 
+    # A spare component can hide where there are no data, so the evidence hardly penalises it.
+    best = min(k for k, chance in zip(fits, chances, strict=True) if chance > chances.max() / 10)
+    print(f"The simplest model within a Bayes factor of 10 of the best has {best} rates.")
     # Swapping the components gives a mode of equal mass, so sort them before summarising.
-    best = max(fits, key=lambda k: fits[k].log_evidence)
     rates = fits[best].samples["rate"].sort(1, descending=True).values
     found = zip(rates.mean(0), rates.std(0), strict=True)
     print("Rates:", ", ".join(f"{mean:.2f} +/- {sd:.2f}" for mean, sd in found))

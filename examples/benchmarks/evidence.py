@@ -17,13 +17,13 @@ import torchmc as mc
 DIM, START_SD = 8, 20.0
 START = dist.Independent(dist.Normal(torch.zeros(DIM).double(), START_SD), 1)
 TOYS = {"banana": mc.toys.Banana(DIM), "flower": mc.toys.Flower(DIM)}
-# The kernel moves spend the most time per evaluation, and get fewer seeds.
+# The slower a move, the fewer its seeds.
 MOVES = {
     "RandomWalk": (mc.RandomWalk(), 20),
     "AdaptiveMetropolis": (mc.AdaptiveMetropolis(), 20),
     "Kameleon": (mc.Kameleon(), 8),
     "KernelHMC": (mc.KernelHMC(), 8),
-    "default": (None, 20),
+    "default": (None, 30),
 }
 
 

@@ -46,7 +46,7 @@ def theirs(returns, count, size):
     import particles
     from particles import distributions, smc_samplers, state_space_models
 
-    np.random.seed(0)  # noqa: NPY002, as the package draws from the global stream
+    np.random.seed(0)
     laws = distributions.Normal(0.0, 2.0), distributions.Beta(9, 1), distributions.Gamma(2, 4)
     model = smc_samplers.SMC2(
         ssm_cls=state_space_models.StochVol,
@@ -88,4 +88,5 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="a short series and few particles")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mc.SamplingWarning)
-    main(*((15, 40, 30) if parser.parse_args().quick else (100, 300, 100)))
+    np.seterr(invalid="ignore")  # `particles` builds models for proposals outside the prior
+    main(*((15, 40, 30) if parser.parse_args().quick else (100, 500, 100)))

@@ -103,6 +103,15 @@ def test_a_bad_model_is_named(observations, changes, message):
     assert dist.Distribution._validate_args
 
 
+def test_one_failed_filter_leaves_the_others_alone():
+    def emission(theta, x, t):
+        shift = torch.tensor([0.0, math.nan, math.inf])[:, None]
+        return dist.Normal(x + shift if t == 3 else x, 0.5)
+
+    fine, faulty, impossible = autoregression(SEEN, emission=emission)(at(0.8, 0.6, 3))
+    assert fine.isfinite() and faulty.isnan() and impossible == -math.inf
+
+
 def test_the_filter_as_the_target_of_other_drivers():
     target = autoregression(SEEN)
     assert_evidence([smc(target, num_particles=200)], ANSWERS[0])

@@ -187,12 +187,12 @@ def test_the_budget_is_used_and_never_passed(name, budget):
 
 
 def test_a_seed_repeats_the_run_and_leaves_the_streams_alone():
-    before = torch.get_rng_state(), np.random.get_state()[1].copy()  # noqa: NPY002
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, again, other = (smc(Counted(noisy=True), num_particles=50, seed=s) for s in (1, 1, 2))
     assert_same_particles(first, again)
     assert first.log_evidence != other.log_evidence
     assert torch.equal(before[0], torch.get_rng_state())
-    assert (before[1] == np.random.get_state()[1]).all()  # noqa: NPY002
+    assert (before[1] == np.random.get_state()[1]).all()
 
 
 def test_the_progress_bar(capsys):
@@ -227,7 +227,7 @@ def test_a_population_that_collapses_ends_with_a_warning(dim, sd, budget):
 
 def test_a_missing_or_improper_prior_is_refused():
     class Flat(dist.Distribution):
-        arg_constraints, support = {}, dist.constraints.real  # noqa: RUF012
+        arg_constraints, support = {}, dist.constraints.real
 
         def log_prob(self, value):
             return torch.zeros_like(value)

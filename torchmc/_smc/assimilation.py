@@ -62,7 +62,7 @@ def smc2(
             estimates get too noisy.
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
         checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
-        checkpoint_every: Seconds between saves; 0 saves after every observation and move.
+        checkpoint_every: Seconds between saves; 0 saves after every move.
         resume: Go on from `checkpoint` if it exists. The target may have further observations at
             its end, which extend a finished run.
         progress: Whether to show a progress bar.
@@ -176,8 +176,15 @@ class Assimilation(Run):
         return state
 
     def _advance(self, state: State) -> State:
+        if self._stage_is_due():
+            return self._rejuvenate(state)
+        while not self._stage_is_due():
+            state = self._add(state)
+        return state
+
+    def _stage_is_due(self) -> bool:
         uneven = effective_size(self.log_weights) < self.ess_fraction * self.count
-        return self._rejuvenate(state) if uneven or self.length == self.total else self._add(state)
+        return uneven or self.length == self.total
 
     def _add(self, state: State) -> State:
         """Take every filter through one more observation."""

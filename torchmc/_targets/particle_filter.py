@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Normal
 
 from torchmc._checks import as_float_tensor, check_int, check_memory
 from torchmc._space import UNNAMED, Prior, Values, by_name
@@ -17,6 +17,7 @@ from torchmc._weights import systematic
 # Parameters are filtered in groups of about this many particles, which stay in the CPU's cache.
 _GROUP_PARTICLES = 2**16
 _BYTES_PER_PARTICLE = 100
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Filtered(NamedTuple):
@@ -139,8 +140,7 @@ class ParticleFilter(Target):
                     f"{list(lead)} or broadcast to it. Parameters arrive as [C, 1, ...]."
                 )
             law = law.expand(torch.Size((*lead, *(batch if shared else batch[2:]))))
-        # A reparameterised draw is quicker, and gives NaN where `sample` might raise.
-        new = law.rsample() if law.has_rsample else law.sample()
+        new = _draw(law)
         if states is not None and new.shape != states.shape:
             raise ValueError(
                 f"transition turned states of shape {list(states.shape)} into {list(new.shape)}; "
@@ -165,16 +165,16 @@ class ParticleFilter(Target):
                 f"observations[{t}] is partly missing, which a {type(law).__name__} cannot weigh. "
                 "Give emission independent entries, or mark the whole row as missing."
             )
-        log_weights = law.log_prob(seen.nan_to_num(0.0) if self._partial[t] else seen)
+        log_weights = _log_prob(law, seen.nan_to_num(0.0) if self._partial[t] else seen)
         if self._partial[t]:
             log_weights = torch.where(seen.isnan(), 0.0, log_weights)
         if log_weights.ndim > 2:
             log_weights = log_weights.flatten(2).sum(2)
         # Any one particle may overflow; NaN in all of them is a fault, and is passed on.
-        fault = log_weights.isnan().all(1)
-        log_weights = log_weights.nan_to_num(-math.inf, math.inf, -math.inf)
-        peak = log_weights.amax(1, keepdim=True)
-        weights = (log_weights - peak).nan_to_num_(0.0, 0.0, -math.inf).exp_()
+        weights = log_weights.nan_to_num(-math.inf, math.inf, -math.inf)
+        peak = weights.amax(1, keepdim=True)
+        fault = (peak[:, 0] == -math.inf) & log_weights[:, 0].isnan()
+        weights.sub_(peak.nan_to_num_(0.0, 0.0, 0.0)).exp_()
         gain = torch.where(fault, math.nan, weights.mean(1).log() + peak[:, 0])
         index = systematic(weights, size).view(count, size, *[1] * (states.ndim - 2))
         return gain, states.gather(1, index.expand_as(states))
@@ -186,6 +186,23 @@ class ParticleFilter(Target):
             self.observations.device,
             "Use fewer particles.",
         )
+
+
+def _draw(law: Distribution) -> Tensor:
+    if type(law) is Normal and law.loc.is_floating_point():
+        # float32 noise is several times quicker to draw, and far finer than a filter's error.
+        noise = torch.randn(law.batch_shape, dtype=torch.float32, device=law.loc.device)
+        return noise.to(torch.result_type(law.loc, law.scale)).mul_(law.scale).add_(law.loc)
+    # A reparameterised draw is quicker, and gives NaN where `sample` might raise.
+    return law.rsample() if law.has_rsample else law.sample()
+
+
+def _log_prob(law: Distribution, value: Tensor) -> Tensor:
+    if type(law) is not Normal:
+        return law.log_prob(value)
+    # The usual law gets a version that allocates two tensors instead of eight.
+    score = (value - law.loc).div_(law.scale)
+    return law.scale.log().to(score).addcmul_(score, score, value=0.5).add_(_HALF_LOG_2PI).neg_()
 
 
 def _checked(name: str, law: Any) -> Distribution:
