@@ -114,6 +114,11 @@ def test_newton_passes_an_inflection_but_stays_at_a_flat_minimum():
     assert best.converged and best.x.abs() < 1e-3
 
 
+def test_a_function_of_one_point_is_refused_with_as_many_starts_as_coordinates():
+    with pytest.raises(IndexError, match="a point per row"):
+        mc.minimize(lambda x: (x[0] - 1) ** 2 + (x[1] - 2) ** 2, [[0.0, 0.0], [1.0, 1.0]])
+
+
 def test_the_iteration_limit_is_reported():
     best = mc.minimize(rosenbrock, [-1.2, 1.0], max_iterations=3)
     assert (best.status, best.num_iterations, best.converged) == ("max_iterations", 3, False)

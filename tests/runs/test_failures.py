@@ -47,6 +47,22 @@ def test_a_bad_value_names_the_cause_and_the_point(target, message):
     assert "[0.25" in str(caught.value) or "[0.249" in str(caught.value)
 
 
+@pytest.mark.parametrize("fn", [lambda x: -np.sum(x**2), lambda x: -(x[0] ** 2) - x[1] ** 2])
+def test_a_function_of_one_point_is_pointed_to_black_box(fn):
+    with pytest.raises((TypeError, IndexError), match=r"pass BlackBox\(fn\)"):
+        run(fn, init=[1.0, 1.0], num_chains=2)
+
+
+def test_a_sum_over_chains_is_refused_even_if_it_has_the_right_shape():
+    with pytest.raises(ValueError, match=r"shape \[4\] for 1 points"):
+        run(lambda x: -sum(x**2), init=[1.0] * 4, num_chains=4)
+
+
+def test_a_black_boxs_stop_iteration_is_not_swallowed():
+    with pytest.raises(StopIteration):
+        run(mc.BlackBox(lambda x: next(iter(()))), init=[1.0])
+
+
 def test_infinity_in_the_middle_of_a_run_is_an_error_and_is_not_saved(tmp_path):
     def pole(x):
         return torch.where(x[:, 0] > 3, math.inf, gaussian(x))

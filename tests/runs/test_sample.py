@@ -112,7 +112,7 @@ def test_thinning_keeps_every_kth_draw():
     assert thinned.num_evaluations == full.num_evaluations
 
 
-@pytest.mark.parametrize("form", [dict, pd.DataFrame])
+@pytest.mark.parametrize("form", [dict, pd.DataFrame, lambda d: pd.DataFrame(d).to_dict("records")])
 def test_each_chain_begins_at_its_own_start(form):
     starts = {"a": [-3.0, 0.0, 3.0], "b": [1.0, 2.0, 3.0]}
     kernel = mc.RandomWalk(step_size=1e-9)

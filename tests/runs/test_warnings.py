@@ -146,10 +146,9 @@ def test_a_log_density_too_large_for_float32(target, dtype, expected):
     assert bool(matching(chains, "float32 cannot resolve")) == expected
 
 
-def test_a_kernels_own_warnings_reach_the_user():
-    class Complaining(mc.RandomWalk):
-        def _warnings(self):
-            return ["The surrogate did not help."]
-
-    chains = run(Counted(), Complaining(), num_warmup=0, num_samples=5)
-    assert "The surrogate did not help." in chains.warnings
+def test_a_surrogate_of_another_density_is_reported_and_dropped():
+    points = 200 + 30 * torch.randn(100, 2, dtype=torch.float64)
+    surrogate = mc.surrogates.ValueRegression().fit(points, gaussian((points - 200) / 30))
+    chains = run(gaussian, mc.KernelHMC(surrogate=surrogate), init=[1.0, 1.0], max_evaluations=3000)
+    assert matching(chains, "surrogate did not help")
+    assert_mean(chains.samples[..., 0], 0.0)

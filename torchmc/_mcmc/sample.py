@@ -1,6 +1,9 @@
 """The MCMC driver."""
 
+import functools
+import inspect
 import time
+import traceback
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +16,7 @@ from torchmc._mcmc.plan import Request, make_plan
 from torchmc._mcmc.progress import progress_bar
 from torchmc._mcmc.run import Run
 from torchmc._mcmc.sampler import bind_kernel
-from torchmc._mcmc.start import first_of
+from torchmc._mcmc.start import first_of, stack_dicts
 from torchmc._results.chains import KIND, Chains
 from torchmc._results.warning import SamplingWarning
 from torchmc._rng import check_seed, seeded
@@ -26,6 +29,10 @@ from torchmc._targets.target import as_target
 
 # Without a checkpoint, the share of time spent on staying able to go on after an exception.
 _MARKING_SHARE = 0.01
+_BATCH_NOTE = (
+    "A plain function is given all chains at once, as torch tensors [chain, ...]. If it takes one "
+    "point, or uses NumPy, pass BlackBox(fn) instead."
+)
 
 
 def sample(
@@ -54,7 +61,8 @@ def sample(
         kernel: `KernelHMC()` by default, which needs no gradient. The run tunes a copy.
         init: One point in constrained space: a tensor, array, list or dict. Chains start near
             it. Without `init` or `starts` they start from the prior.
-        starts: One point per chain, `[chain, ...]` or a dict of them, used exactly as given.
+        starts: One point per chain, used exactly as given: `[chain, ...]`, a dict of those, or a
+            list of dicts.
         num_samples: Draws to keep per chain, those of a resumed run included. By default 1000,
             or as many as `max_evaluations` allows.
         num_warmup: Steps spent on tuning, whose draws are dropped. By default the kernel decides.
@@ -81,9 +89,11 @@ def sample(
         >>> chains = sample(lambda x: -0.5 * x.square().sum(-1), init=[1.0, 1.0], seed=0)
         >>> print(chains.summary())
     """
+    is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
     target = as_target(target)
     request = Request(num_samples, num_warmup, num_chains, max_evaluations, thin, compile)
     if starts is not None:
+        starts = stack_dicts(starts)
         init, request = _read_starts(init, starts, request)
     space = target._space(init)
     density = Density(target, space)
@@ -105,6 +115,8 @@ def sample(
                 run = start_run(kernel, density, plan, identity, init, starts)
             except BaseException as error:
                 vars(error)["chains"] = None
+                if is_function and _came_from_the_target(error):
+                    error.add_note(_BATCH_NOTE)
                 raise
             chains = _drive(run, file, progress)
     for message in chains.warnings:
@@ -121,6 +133,11 @@ def _read_starts(init: Any, starts: Any, request: Request) -> tuple[Any, Request
             f"num_chains={request.num_chains}, but starts has {count} points; leave num_chains out."
         )
     return first, replace(request, num_chains=count)
+
+
+def _came_from_the_target(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, Exception) and any(f.f_code.co_name == "forward" for f, _ in frames)
 
 
 def _drive(run: Run, file: Checkpoint | None, progress: bool) -> Chains:

@@ -1,6 +1,7 @@
 """Where chains begin."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from torchmc._targets.density import Density
 
 _PRIOR_TRIES = 50
 _JITTER = 1e-3
+
+
+def stack_dicts(starts: Any) -> Any:
+    """Turn a list with one dict per chain into a dict with a chain axis; pass all else through."""
+    if not (isinstance(starts, list | tuple) and starts):
+        return starts
+    if not all(isinstance(start, Mapping) for start in starts):
+        return starts
+    if any(start.keys() != starts[0].keys() for start in starts):
+        raise ValueError(f"Each dict in starts needs the same names as the first, {[*starts[0]]}.")
+    return {name: [start[name] for start in starts] for name in starts[0]}
 
 
 def first_of(starts: Any) -> tuple[Any, int]:
@@ -84,7 +96,13 @@ def start_from_prior(
 
 
 def _evaluate(density: Density, position: Tensor, grad: bool) -> State:
-    state = density(position, position.new_ones(len(position)), grad=grad)
+    # A function of one point can return one value per chain by accident, if a parameter has as
+    # many entries as there are chains. In two batches it cannot.
+    count = len(position)
+    ambiguous = count > 1 and any(count in site.shape for site in density.space.sites.values())
+    batches = position.split([1, count - 1] if ambiguous else count)
+    parts = [density(batch, batch.new_ones(len(batch)), grad=grad) for batch in batches]
+    state = map_state(lambda *rows: torch.cat(rows), *parts)
     density.raise_on_infinite()
     return state
 

@@ -109,7 +109,7 @@ class BlackBox(Target):
         model = partial(call, self.fn, self._takes_rng, self.reject_on)
         points = batch.points(keep_axis=self.vectorized)
         if self.executor is None:
-            results: Iterable[Any] = map(model, points, seeds)
+            results = [model(point, seed) for point, seed in zip(points, seeds, strict=True)]
         else:
             if self._workers is None or self._workers.executor is not self.executor:
                 self._workers = Workers(self.executor, model, noisy=self.noisy)

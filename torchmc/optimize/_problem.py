@@ -73,6 +73,9 @@ class Problem:
         if not len(usable):
             raise ValueError(f"Every point given holds NaN or inf, such as {like[0].tolist()}.")
         probe = self.box.clamp(usable[:1].double())
+        if len(like) == self.size > 1:
+            # Here alone, a function that reads coordinates as x[0] would return the right shape.
+            self.objective(probe)
         self.constraints: list[Function] = []
         self.widths: list[int] = []
         equalities: list[bool] = []
