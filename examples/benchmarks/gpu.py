@@ -2,9 +2,9 @@
 
 import argparse
 import time
-import warnings
 
 import torch
+from hmc import ours
 
 import torchmc as mc
 
@@ -23,19 +23,11 @@ def glass_estimate(device, quick):
     return f"Glass estimate, {count} chains", lambda: target(values)
 
 
-def hmc_run(device, quick):
-    count, length = (4, 4) if quick else (4096, 20)
-    inputs = torch.randn(1000, 25, dtype=torch.float64)
-    labels = torch.bernoulli((0.3 * inputs.sum(1)).sigmoid())
-    signed = (inputs.T * (2 * labels - 1)).to(device)
-
-    def log_density(weights):
-        return torch.nn.functional.logsigmoid(weights @ signed).sum(1) - weights.square().sum(1) / 2
-
-    kernel = mc.HMC(step_size=0.05, num_steps=10)
-    options = {"num_chains": count, "num_warmup": 0, "num_samples": length, "progress": False}
-    label = f"HMC, {length} steps of {count:,} chains, logistic regression"
-    return label, lambda: mc.sample(log_density, kernel, init=signed.new_zeros(25), **options)
+def hmc_step(device, quick):
+    count = 4 if quick else 4096
+    run = ours("logistic", count, compile=not quick, device=device)
+    run(2)  # compiles on the CPU, and captures the graph on CUDA
+    return f"HMC, 10 leapfrogs of {count:,} chains, logistic regression", lambda: run(1)
 
 
 def measure(job, device, quick):
@@ -62,12 +54,10 @@ def main():
     if device != "cpu" and not found:
         parser.error("torch finds no CUDA device; --device cpu times the CPU against itself.")
 
-    # These runs are too short to converge.
-    warnings.simplefilter("ignore", mc.SamplingWarning)
     card = "CPU again" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"| Job | CPU, {torch.get_num_threads()} threads (ms) | {card} (ms) | Ratio |")
     print("|---|---|---|---|")
-    for job in lite_fit, glass_estimate, hmc_run:
+    for job in lite_fit, glass_estimate, hmc_step:
         (label, cpu), (_, gpu) = (measure(job, where, options.quick) for where in ("cpu", device))
         print(f"| {label} | {1e3 * cpu:,.1f} | {1e3 * gpu:,.1f} | {cpu / gpu:.1f} |")
 

@@ -41,10 +41,10 @@ def log_density(name, convert, log_sigmoid):
     return 25, lambda w: log_sigmoid(w @ signed).sum(-1) - 0.5 * (w**2).sum(-1)
 
 
-def ours(name, num_chains, *, compile):
+def ours(name, num_chains, *, compile, device="cpu"):
     """A function that makes `count` steps with the sampler inside `mc.sample`, keeping them."""
-    dim, fn = log_density(name, lambda t: t, torch.nn.functional.logsigmoid)
-    position = torch.zeros(num_chains, dim, dtype=torch.float64)
+    dim, fn = log_density(name, lambda t: t.to(device), torch.nn.functional.logsigmoid)
+    position = torch.zeros(num_chains, dim, dtype=torch.float64, device=device)
     target = mc.Target(fn)
     density = Density(target, target._space(position[0]))
     kernel = bind_kernel(mc.HMC(step_size=STEP_SIZE, num_steps=NUM_STEPS), density.traits)

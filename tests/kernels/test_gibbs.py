@@ -1,5 +1,6 @@
 """Blocks, conditionals and scans."""
 
+import pyro
 import pytest
 import torch
 from kernels import zoo
@@ -34,12 +35,29 @@ def test_exact_conditionals_are_always_accepted(scan):
     zoo.assert_means(torch.eye(3)[chains.samples["label"]], WEIGHTS, most_error=0.02)
 
 
-@pytest.mark.parametrize("update", [mc.HMC(), mc.KernelHMC(), lambda _: dist.Normal(0.0, 2.0)])
+@pytest.mark.parametrize("update", [mc.MALA(), mc.KernelHMC(), lambda _: dist.Normal(0.0, 2.0)])
 def test_a_discrete_block_alternates_with_any_other(update):
     draws = zoo.run(mixture(), mc.Gibbs({"label": label, "x": update})).samples
     residual = zoo.moments(draws["x"], CENTRES[draws["label"]], 1)
     errors = torch.cat([torch.eye(3)[draws["label"]] - WEIGHTS, residual], -1)
     zoo.assert_means(errors, 0.0, most_error=0.06)
+
+
+def test_a_pyro_models_discrete_site_is_no_block():
+    def model():
+        chosen = pyro.sample("label", pyro.distributions.Categorical(WEIGHTS))
+        pyro.sample("x", pyro.distributions.Normal(CENTRES[chosen], 1.0))
+
+    with pytest.raises(ValueError, match="summed out"):
+        zoo.run(mc.PyroTarget(model), mc.Gibbs({"label": label, "x": location}))
+
+
+def test_hmc_alternates_with_kernel_hmc_on_a_block_that_has_no_gradient():
+    target = mc.Target(lambda v: 0.5 * v["a"] * v["b"].detach(), {"a": NORMAL, "b": NORMAL})
+    kernel = mc.Gibbs({"a": mc.HMC(), "b": mc.KernelHMC()})
+    a, b = zoo.run(target, kernel, num_warmup=60, num_samples=60).samples.values()
+    products = torch.stack([a * a, a * b, b * b], -1)
+    zoo.assert_means(products, [4 / 3, 2 / 3, 4 / 3], most_error=0.08)
 
 
 def test_a_conditional_of_several_constrained_parameters():

@@ -35,6 +35,13 @@ def test_mala_is_exact_at_any_step_size(step_size):
     assert chains.kernel.step_size.item() == pytest.approx(step_size)
 
 
+def test_mala_without_its_proposal_correction_would_be_seen(monkeypatch):
+    move = mc.MALA._move
+    monkeypatch.setattr(mc.MALA, "_move", lambda *args: move(*args)._replace(log_correction=0.0))
+    with pytest.raises(AssertionError):
+        test_mala_is_exact_at_any_step_size(0.3)
+
+
 @pytest.mark.parametrize("mass", ["diagonal", "dense", "identity"])
 @pytest.mark.parametrize("kind", [mc.MALA, mc.HMC])
 def test_a_conjugate_regression(kind, mass):

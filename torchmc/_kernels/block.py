@@ -83,7 +83,10 @@ class BlockEvaluate:
 def _by_name(names: list[str], whole: Space, *, several: bool) -> tuple[list[int], Space]:
     for name in names:
         if name not in whole.sites:
-            raise ValueError(f"The block {name!r} is not among the parameters {list(whole.sites)}.")
+            raise ValueError(
+                f"The block {name!r} is not among the parameters {list(whole.sites)}. If it is a "
+                "discrete site of a Pyro model, it is summed out and needs no block."
+            )
     sites = {name: whole.sites[name] for name in names}
     shapes = {name: site.free_shape for name, site in sites.items()}
     space = Space(shapes, named=several, dtype=whole.dtype, device=whole.device)
