@@ -120,8 +120,8 @@ class ParticleFilter(Target):
                         gain, states = self._observe(given, states, t)
                         total = total + gain
                 results.append((total, states))
-        totals, states = zip(*results, strict=True)
-        return Filtered(torch.cat(totals), torch.cat(states))
+        totals, lasts = zip(*results, strict=True)
+        return Filtered(torch.cat(totals), torch.cat(lasts))
 
     def _propagate(
         self, theta: Any, states: Tensor | None, t: int, lead: tuple[int, int]
