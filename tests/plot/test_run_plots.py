@@ -87,11 +87,10 @@ def test_trace_draws_the_chosen_parameter(named):
     assert not any(np.array_equal(named.samples["w"][0, :, 0], line) for line in drawn)
 
 
-def scattered(figure):
-    """Every set of points in a figure, whichever kind of artist ArviZ chose."""
-    for ax in figure.axes:
-        yield from (line.get_xydata() for line in ax.lines)
-        yield from (np.asarray(artist.get_offsets()) for artist in ax.collections)
+def points_in(ax):
+    """ArviZ 0.23 draws one line without segments, and 1.x a scatter for each chain."""
+    parts = [line.get_xydata() for line in ax.lines] + [c.get_offsets() for c in ax.collections]
+    return [point for part in parts for point in part.tolist()]
 
 
 def test_pairs_takes_chains_and_particles(named, particles):
@@ -100,7 +99,7 @@ def test_pairs_takes_chains_and_particles(named, particles):
         (particles, {}, particles.resample(seed=0).samples),
     ):
         plot.pairs(result, **options)
-        assert any(np.array_equal(points, draws) for points in scattered(pyplot.gcf()))
+        assert draws.tolist() in map(points_in, pyplot.gcf().axes)
 
 
 def test_particles_have_no_trace(particles):

@@ -44,7 +44,7 @@ def gradient_field(
     ax = one_axes(ax)
     plane.scatter(ax)
     limits = np.array([ax.get_xlim(), ax.get_ylim()])
-    ticks = [np.linspace(*ends, 2 * _ARROWS + 1)[1::2] for ends in limits]
+    ticks = [np.linspace(low, high, 2 * _ARROWS + 1)[1::2] for low, high in limits]
     grid = torch.cartesian_prod(*map(plane.draws.new_tensor, ticks))
     units_per_pixel = np.diff(limits)[:, 0] / ax.bbox.size
     slopes, typical = (
@@ -53,7 +53,7 @@ def gradient_field(
     )
     half = np.median(np.hypot(*typical.T)) or 1.0
     arrows = slopes / (np.hypot(*slopes.T)[:, None] + half)
-    style = {
+    style: dict[str, Any] = {
         "color": BLUE,
         "alpha": 0.7,
         "width": 0.003,
@@ -126,7 +126,8 @@ def proposals(
     ax = one_axes(ax)
     plane.scatter(ax)
     ax.plot(*array(rings.permute(1, 2, 0)), color=ORANGE, linewidth=1.5)
-    ax.scatter(*array(centers).T, s=12, color=ORANGE)
+    x, y = array(centers).T
+    ax.scatter(x, y, s=12, color=ORANGE)
     return ax
 
 

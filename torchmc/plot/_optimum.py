@@ -87,7 +87,7 @@ def _draw_problem(
 ) -> None:
     lower, upper = array(problem.box.lower[shown, None]), array(problem.box.upper[shown, None])
     inside = limits.clip(lower, upper)
-    x, y = np.meshgrid(*[np.linspace(*ends, _GRID) for ends in inside])
+    x, y = np.meshgrid(*[np.linspace(low, high, _GRID) for low, high in inside])
     points = anchor.repeat(_GRID**2, 1)
     points[:, shown] = points.new_tensor(np.stack([x.ravel(), y.ravel()], 1))
     if contours:
@@ -96,7 +96,7 @@ def _draw_problem(
         levels = np.unique(np.quantile(values.compressed(), np.linspace(0.08, 0.98, 14) ** 2))
         ax.contour(x, y, values, levels, colors=BLUE, linewidths=0.6, alpha=0.6, linestyles="-")
 
-    shade = {"color": GREY, "alpha": 0.25, "linewidth": 0}
+    shade: dict[str, Any] = {"color": GREY, "alpha": 0.25, "linewidth": 0}
     constraints = array(problem.cons(points)).T.reshape(-1, *x.shape)
     is_eq = array(problem.is_eq)
     for equality in constraints[is_eq]:

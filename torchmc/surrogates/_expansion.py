@@ -100,6 +100,7 @@ class Expansion(ScoreMatching):
         self._coefficients = self._solve_basis(sample, count)
 
     def _solve_basis(self, sample: Sample, count: int) -> Tensor:
+        assert self.ridge is not None
         linear, quadratic = self._moments(self._basis, sample, self._radial)
         quadratic += self._penalty(self._basis, self._radial) * self.ridge
         return solve(quadratic, -linear)
