@@ -167,6 +167,21 @@ def test_a_cusp_has_no_multipliers_and_does_not_converge(method):
     assert best.value.item() == pytest.approx(1, abs=1e-6 if method is None else 1e-2)
 
 
+def test_the_largest_hexagon_of_unit_diameter_whose_minima_are_not_isolated():
+    def negative_area(a, b, c, d, e, f, g, h, i):
+        return -0.5 * (a * d - b * c + c * i - e * i + e * h - f * g)
+
+    def limits(a, b, c, d, e, f, g, h, i):
+        chords = [(c, d), (i, 0), (e, f), (a, b - i), (a - e, b - f), (a - g, b - h)]
+        chords += [(c - e, d - f), (c - g, d - h), (g, h - i)]
+        turns = [b * c - a * d, -c * i, e * i, f * g - e * h]
+        return [u**2 + v**2 - 1 for u, v in chords] + turns
+
+    hexagon = problem(negative_area, None, limits)
+    best = mc.minimize(init=[1.0] * 9, **hexagon | {"bounds": ([-math.inf] * 8 + [0], math.inf)})
+    assert best.converged and best.value.item() == pytest.approx(-math.sqrt(3) / 2, abs=1e-8)
+
+
 def test_a_constraint_whose_gradient_vanishes_has_no_multiplier():
     best = mc.minimize(lambda x: x, [1.0], eq=torch.square)
     assert best.status == "no_multipliers" and best.x.abs() < 1e-6

@@ -126,6 +126,13 @@ def solve_by_two_routes(run: Run, init: Tensor) -> tuple[Tensor, Tensor]:
         return multipliers, infeasible
     first = problem.linearize(run.x[rows])
     fit = assess(problem, first, multipliers[rows], run.tolerance)
+    short = fit.feasible & ~fit.optimal & run.has_budget(rows)
+    short = rows[short & assess(problem, first, fit.multipliers, run.tolerance**0.5).optimal]
+    if len(short):
+        # Where the minima are not isolated, stale multipliers can hold a start just short of them.
+        multipliers[short] = exact_penalty_past_saddles(run, short)[short]
+        first = problem.linearize(run.x[rows])
+        fit = assess(problem, first, multipliers[rows], run.tolerance)
     outside = largest(problem.violations(problem.cons(run.start[rows])))
     outside = outside + largest(problem.box.clamp(init[rows]) - init[rows])
     doubt = (outside > run.tolerance) | ~fit.optimal
