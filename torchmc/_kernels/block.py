@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from torchmc._distributions import map_tensors
+from torchmc._kernels.constrained import support_of
 from torchmc._space import UNNAMED, Space, base_constraint
 from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
 from torchmc._targets.density import gradient_of
@@ -96,7 +97,7 @@ def _by_name(names: list[str], whole: Space, *, several: bool) -> tuple[list[int
 
 def _by_index(key: Any, items: list[Any], whole: Space) -> tuple[list[int], Space]:
     site, *others = whole.sites.values()
-    support = constraints.real if site.prior is None else base_constraint(site.prior.support)
+    support = constraints.real if site.prior is None else base_constraint(support_of(site.prior))
     if others or support.event_dim:
         raise ValueError(
             f"The block {key!r} must name parameters among {list(whole.sites)}. Positions work "

@@ -28,7 +28,7 @@ def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
     free = site.transform.inv(value).reshape(len(value), -1)
     if site.prior is None:
         return free
-    return torch.where(strictly_inside(site.prior.support, value)[:, None], free, math.nan)
+    return torch.where(strictly_inside(support_of(site.prior), value)[:, None], free, math.nan)
 
 
 def support_of(distribution: Distribution) -> constraints.Constraint:

@@ -28,6 +28,7 @@ _REPLAYS_THAT_PAY = 300
 _UNROLLED_CALLS = 16
 _MAX_OPERATIONS = 2000
 _MAX_VARIANTS = 3
+_SHORT_ROW = 8
 
 _INDUCTOR_OPTIONS = {
     # Torch's own generator is the one that checkpoints hold, and it has full precision.
@@ -84,6 +85,7 @@ class Compiler(Stateful):
     """
 
     level: str
+    kernel: Kernel
 
     def __init__(self, kernel: Kernel, density: Density, mode: bool | str) -> None:
         super().__init__()
@@ -222,7 +224,7 @@ def _inductor(traced: Traced, tensors: list[Tensor]) -> Callable[..., Any]:
     inputs = traced.inputs(tensors)
     key = (traced.graph.code, torch.get_num_threads(), *[_layout(tensor) for tensor in inputs])
     if key not in _compiled:
-        options = _INDUCTOR_OPTIONS | _vector_width(traced)
+        options = _INDUCTOR_OPTIONS | _row_options(traced)
         try:
             with undisturbed(inputs[0].device), warnings.catch_warnings(action="ignore"):
                 _compiled[key] = _inductor.compile(traced.graph, [*inputs], options)
@@ -232,12 +234,16 @@ def _inductor(traced: Traced, tensors: list[Tensor]) -> Callable[..., Any]:
     return _compiled[key]
 
 
-def _vector_width(traced: Traced) -> dict[str, int]:
-    """Loops run along rows, 16 numbers at a time with AVX-512. Short rows would waste half."""
+def _row_options(traced: Traced) -> dict[str, int]:
+    """Loops run along rows, 16 numbers at a time with AVX-512, which short rows cannot fill."""
     largest = max(traced.values, key=Tensor.numel)
-    short = largest.ndim > 1 and 1 < largest.shape[-1] <= 8
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return {"cpp.simdlen": 256} if short and wide else {}
+    if largest.ndim < 2 or not 1 < largest.shape[-1] <= _SHORT_ROW:
+        return {}
+    # Sums over a row are then written out, so that their loop can run along the chains.
+    options = {"unroll_reductions_threshold": _SHORT_ROW + 1}
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        options["cpp.simdlen"] = 256
+    return options
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -54,7 +54,8 @@ def _builder(value: Any, locate: Callable[[Tensor], int]) -> Callable[[Sequence[
         return lambda tensors: make([part(tensors) for part in parts])
     if isinstance(value, dict) or is_dataclass(value):
         items = value if isinstance(value, dict) else vars(value)
-        fields, kind = [(k, _builder(v, locate)) for k, v in items.items()], type(value)
+        fields = [(name, _builder(part, locate)) for name, part in items.items()]
+        kind: Any = type(value)
         return lambda tensors: kind(**{name: part(tensors) for name, part in fields})
     return lambda tensors: value
 
