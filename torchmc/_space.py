@@ -209,7 +209,7 @@ class Space:
         )
 
 
-def strictly_inside(support: constraints.Constraint, value: Tensor) -> Tensor:
+def strictly_inside(support: Any, value: Tensor) -> Tensor:
     """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
     inside = all_rows(support.check(value)) & all_rows(value.isfinite())
     if not support.is_discrete:

@@ -76,7 +76,8 @@ class SurrogateAdapter(WalkAdapter):
             if self._can_fit(kernel, phase.progress):
                 self._retune(kernel, new, final=False)
         elif seen >= self.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
-            self.done = self._is_exact(kernel, new) or self._has_learned_enough(seen, planned)
+            enough = self._is_exact(kernel, new) or self._has_learned_enough(seen, planned)
+            self.done = enough and seen >= 0.2 * planned
             self._retune(kernel, new, final=self.done)
         return new, info
 
@@ -144,7 +145,7 @@ class SurrogateAdapter(WalkAdapter):
         A run is taken to be four times its planned warm-up, and a round to win back a part of the
         moves that are still rejected.
         """
-        if min(self.calm, self.settled) < 2 or seen < 0.2 * planned:
+        if min(self.calm, self.settled) < 2:
             return False
         return 0.4 * self.scores.miss(self.bias) < 0.35 * seen / max(4 * planned - seen, 1)
 

@@ -14,7 +14,7 @@ def to_arviz(samples: Values, stats: Mapping[str, Tensor], attrs: Mapping[str, A
     try:
         import arviz
     except ImportError as error:
-        raise ImportError("to_arviz() needs ArviZ: pip install 'torchmc[plot]'") from error
+        raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
 
     groups: dict[str, Any] = {
         "posterior": _arrays(by_name(samples)),

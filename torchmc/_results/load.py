@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torchmc import _results
+from torchmc._results.chains import Chains
+from torchmc._results.particles import Particles
 from torchmc._storage.files import PathLike, as_path
 from torchmc._storage.journal import read_with_rows
 
-_CLASSES = {"chains": "Chains", "particles": "Particles"}
+_CLASSES: dict[str, type[Chains | Particles]] = {"chains": Chains, "particles": Particles}
 
 
 def load(path: PathLike) -> Any:
@@ -23,4 +24,4 @@ def load(path: PathLike) -> Any:
         raise ValueError(
             f"{path} holds {contents['kind']}, which this release cannot open; upgrade torchmc."
         )
-    return getattr(_results, _CLASSES[contents["kind"]])._from_file(contents)
+    return _CLASSES[contents["kind"]]._from_file(contents)

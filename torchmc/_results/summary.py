@@ -50,7 +50,7 @@ class Summary(Mapping[str, dict[str, float]]):
 
     Example:
         >>> summary = chains.summary()
-        >>> summary["rate"]["mean"]
+        >>> dict(summary["rate"])
         >>> summary.to_pandas().to_csv("posterior.csv")
     """
 

@@ -94,7 +94,7 @@ class LeastSquares:
             _, singular, rows = torch.linalg.svd(torch.linalg.qr(rest, mode="r").R, False)
             spectrum, rotation, least = singular.square(), rows.T, 1e-24
         else:
-            spectrum, rotation, least = *torch.linalg.eigh(rest.T @ rest), 1e-13
+            (spectrum, rotation), least = torch.linalg.eigh(rest.T @ rest), 1e-13
         clear = spectrum > torch.maximum(least * spectrum.max(), 1e-24 * design.square().sum())
         rotation = rotation[:, clear] * spectrum[clear].rsqrt()
         to_features = torch.cat([-self.to_features @ (overlap @ rotation), rotation])

@@ -27,7 +27,7 @@ class ValueRegression(Surrogate):
     score matching it needs no draws from the density, only points where the density is known.
 
     Args:
-        max_centres: The most centres that the kernel term may use.
+        max_centers: The most centres that the kernel term may use.
 
     Attributes:
         error: The typical leave-one-out error of the fit, in nats.
@@ -50,9 +50,9 @@ class ValueRegression(Surrogate):
     _low: Tensor
     _high: Tensor
 
-    def __init__(self, *, max_centres: int = 500) -> None:
+    def __init__(self, *, max_centers: int = 500) -> None:
         super().__init__()
-        self.max_centres = check_int("max_centres", max_centres)
+        self.max_centers = check_int("max_centers", max_centers)
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
@@ -61,8 +61,8 @@ class ValueRegression(Surrogate):
         self._walls = Walls()
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
-        width = min(quadratic_size(dim), count) + 8 * dim + self.max_centres
-        remedy = "Fit to fewer points, or lower max_centres."
+        width = min(quadratic_size(dim), count) + 8 * dim + self.max_centers
+        remedy = "Fit to fewer points, or lower max_centers."
         check_memory(f"A fit to {count:,} points", 24 * count * width, device, remedy)
 
     def _fit(self, points: Tensor, values: Tensor | None) -> None:
@@ -87,7 +87,7 @@ class ValueRegression(Surrogate):
         if len(self._bending):
             change = torch.linalg.solve(cloud.whitening, self._whitening)
             bending = change @ self._bending @ change.T
-        selection = Selection(cloud, bending, self._width, self._rank, self.max_centres)
+        selection = Selection(cloud, bending, self._width, self._rank, self.max_centers)
         model = selection.run()
         terms = {type(term).__name__: term for term in model.assigned()}
         self._terms.update(terms)
@@ -96,7 +96,7 @@ class ValueRegression(Surrogate):
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
         # A fit that is nearly exact has found the true form, and holds well beyond the points.
-        margin = min(2.0, margin + 0.01 / max(model.error, 1e-9))
+        margin = 5.0 if model.error < 1e-5 else min(2.0, margin + 0.01 / model.error)
         seen = cloud.within(2)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2

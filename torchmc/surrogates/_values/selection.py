@@ -63,9 +63,9 @@ class Selection:
     """
 
     def __init__(
-        self, cloud: Cloud, bending: Tensor, width: float, rank: int, max_centres: int
+        self, cloud: Cloud, bending: Tensor, width: float, rank: int, max_centers: int
     ) -> None:
-        self.cloud, self.max_centres = cloud, max_centres
+        self.cloud, self.max_centers = cloud, max_centers
         self.bending, self.width, self.rank = bending, width, rank
         # A private stream makes a fit a function of its data alone.
         generator = torch.Generator().manual_seed(len(cloud.points))
@@ -108,9 +108,12 @@ class Selection:
     def _search_ridges(self, base: Base, rival: Model) -> Model:
         """A quartic in a few directions, if it does as well as `rival`: it extrapolates better."""
         bending, dim = self.bending, len(self.bending)
+        shares = torch.linalg.eigvalsh(bending).flip(0).cumsum(0) / bending.trace()
         for rank in range(min(2, dim), min(_MAX_RANK, dim) + 1):
             if len(rival.terms) == 1 or base.spare < 3 * (_num_monomials(rank) + rank * dim):
                 break
+            if shares[rank - 1] < 0.75:
+                continue
             ridge = self._try_ridge(base, rank)
             if not rival.beats(ridge, by=0.03):
                 self.rank = rank
@@ -146,7 +149,7 @@ class Selection:
         return best
 
     def _search_kernels(self, plain: Base, base: Base, to_beat: float) -> Model:
-        most = min(self.max_centres, int(0.6 * base.spare))
+        most = min(self.max_centers, int(0.6 * base.spare))
         few = min(_TRIAL_CENTRES, most)
         widths = [max(0.3, 0.7 * self.width), min(7.0, 1.4 * self.width)]
         gaussians = [self._try_kernel(base, Gaussian, few, width) for width in widths]

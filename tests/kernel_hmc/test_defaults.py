@@ -1,0 +1,142 @@
+"""The default sampler, untuned, on awkward targets with known marginals."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import torchmc as mc
+from torchmc._kernels import kernel_hmc
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")
+
+# A correct sampler exceeds this in one of the 200 comparisons here about once in 700 seeds.
+Z = 4.5
+LEVELS = torch.tensor([0.05, 0.5, 0.95])
+SCALES = np.logspace(-6, 6, 4)
+
+
+def gaussian(x):
+    return -0.5 * (x**2).sum(1)
+
+
+def unbend(x):
+    return np.stack([x[..., 0] / 10, x[..., 1] - 0.1 * (x[..., 0] ** 2 - 100), x[..., 2]], -1)
+
+
+def noisy(x, rng):
+    sd = 0.7 + 0.4 * np.tanh(x[:, 0])
+    return gaussian(x) + sd * rng.standard_normal(len(x)) - sd**2 / 2
+
+
+def skewed(x):
+    return (2 * x - np.exp(x)).sum(1)
+
+
+# Log density, start, the map from draws to uniforms, and the least ESS per 1,000 evaluations.
+# Adaptive Metropolis stays under 60 on each, and under 15 on the noisy one.
+CASES = {
+    "banana": (lambda x: gaussian(unbend(x)), [0.0] * 3, lambda x: stats.norm.cdf(unbend(x)), 300),
+    "gaussian_20": (gaussian, [1.0] * 20, stats.norm.cdf, 300),
+    "scales": (lambda x: gaussian(x / SCALES), SCALES, lambda x: stats.norm.cdf(x / SCALES), 300),
+    "far_start": (skewed, [12.0, -30.0, 9.0, 20.0], stats.loggamma(2).cdf, 200),
+    "heavy": (lambda x: -2.5 * np.log1p(x**2 / 4).sum(1), [0.0] * 4, stats.t(4).cdf, 200),
+    "kinks": (lambda x: -abs(x).sum(1), [0.3] * 4, stats.laplace.cdf, 200),
+    "walls": (
+        lambda x: np.where((x > 0).all(1), gaussian(x), -np.inf),
+        [1.0] * 3,
+        stats.halfnorm.cdf,
+        120,
+    ),
+    "noisy": (noisy, [0.0] * 8, stats.norm.cdf, 60),
+}
+
+
+def run(function, init, kernel=None, budget=8000):
+    target = mc.BlackBox(function, vectorized=True, noisy=function is noisy)
+    return mc.sample(
+        target, kernel, init=init, max_evaluations=budget, seed=0, progress=False, compile=False
+    )
+
+
+def worst_z(uniforms):
+    below = (torch.as_tensor(uniforms)[..., None] < LEVELS).double()
+    return ((below.mean((0, 1)) - LEVELS).abs() / mc.diagnostics.mcse(below)).max()
+
+
+def efficiency(chains):
+    return 1000 * mc.diagnostics.ess(chains.samples).min() / chains.num_evaluations
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_is_right_and_efficient(name):
+    function, init, to_uniform, floor = CASES[name]
+    chains = run(function, init)
+    assert worst_z(to_uniform(chains.samples.numpy())) < Z
+    assert efficiency(chains) > floor
+
+
+def wrong_surrogate():
+    """Fitted to a banana of another width and twist, so that both corrections matter."""
+    other = mc.toys.Banana(3, twist=0.09, variance=110.0)
+    points = other.sample(400, seed=0)
+    return mc.surrogates.ValueRegression().fit(points, 0.6 * other(points))
+
+
+def test_a_wrong_surrogate_stays_fixed_and_leaves_the_draws_right():
+    function, init, to_uniform, _ = CASES["banana"]
+    surrogate = wrong_surrogate()
+    chains = run(function, init, mc.KernelHMC(surrogate=surrogate), 16_000)
+    points = chains.samples[0]
+    assert torch.equal(chains.kernel.surrogate.gradient(points), surrogate.gradient(points))
+    assert chains.kernel.num_leaps > 0
+    assert worst_z(to_uniform(chains.samples.numpy())) < Z
+
+
+def test_the_check_fails_without_the_surrogates_ratio(monkeypatch):
+    travel = kernel_hmc.KernelHMC._travel
+
+    def uncorrected(*arguments):
+        end, correction = travel(*arguments)
+        return end, 0 * correction
+
+    monkeypatch.setattr(kernel_hmc.KernelHMC, "_travel", uncorrected)
+    function, init, to_uniform, _ = CASES["kinks"]
+    assert worst_z(to_uniform(run(function, init).samples.numpy())) > Z
+
+
+def test_a_useless_surrogate_is_noticed_and_replaced_by_the_walk():
+    points = torch.randn(100, 5) * 1e-3 + 3
+    surrogate = mc.surrogates.ValueRegression().fit(points, -1e6 * (points - 3).square().sum(1))
+    chains = run(gaussian, [0.0] * 5, mc.KernelHMC(surrogate=surrogate), 20_000)
+    walk = run(gaussian, [0.0] * 5, mc.AdaptiveMetropolis(), 20_000)
+    assert any("surrogate did not help" in message for message in chains.warnings)
+    assert worst_z(stats.norm.cdf(chains.samples)) < Z
+    # Each ESS, near 700, has a relative error of about a tenth.
+    assert math.log(efficiency(chains) / efficiency(walk)) > -Z * 0.1 * 2**0.5
+
+
+def test_an_exact_fit_ends_warm_up_early():
+    chains = run(gaussian, [1.0] * 5, budget=20_000)
+    assert chains.samples[..., 0].numel() > 18_000
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"surrogate": "lite"}, "not an estimator"),
+        ({"adaptation": "always"}, "vanishing"),
+        ({"step_size": 0.1}, "both step_size and num_steps"),
+        ({"step_size": (0.2, 0.1), "num_steps": 3}, "not a range"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mc.KernelHMC(**options)
+
+
+def test_a_surrogate_of_another_dimension_is_refused():
+    with pytest.raises(ValueError, match="fitted in 3 dimensions"):
+        run(gaussian, [0.0] * 2, mc.KernelHMC(surrogate=wrong_surrogate()))

@@ -1,0 +1,50 @@
+"""Straightening curved ridges."""
+
+import torch
+
+import torchmc as mc
+from torchmc._adapt.shear import Shear
+
+
+def fitted(cloud, log_density):
+    shear = Shear(cloud)
+    shear.fit(cloud, torch.func.grad(lambda x: log_density(x).sum()))
+    return shear
+
+
+def two_bananas():
+    """Two bananas side by side, rotated, badly scaled and off centre."""
+    banana = mc.toys.Banana(3, twist=0.1)
+    mixing = torch.linalg.qr(torch.randn(6, 6).double()).Q * torch.logspace(-2, 2, 6)
+    cloud = torch.cat([banana.sample(1000), banana.sample(1000)], 1) @ mixing + 5
+    return cloud, lambda x: banana(((x - 5) @ mixing.inverse()).unflatten(1, (2, 3))).sum(1)
+
+
+def test_the_map_inverts_and_keeps_volume():
+    cloud, log_density = two_bananas()
+    shear = fitted(cloud, log_density)
+    assert len(shear.across) >= 2
+    torch.testing.assert_close(shear.bend(shear.straighten(cloud)), cloud, rtol=1e-7, atol=1e-7)
+    jacobians = torch.vmap(torch.func.jacrev(lambda y: shear.bend(y[None])[0]))(cloud[:20])
+    torch.testing.assert_close(jacobians.det(), torch.ones(20).double())
+
+
+def test_the_gradient_follows_the_chain_rule():
+    cloud, log_density = two_bananas()
+    shear = fitted(cloud, log_density)
+    expected = torch.func.grad(lambda y: log_density(shear.bend(y)).sum())(cloud)
+    real = torch.func.grad(lambda x: log_density(x).sum())
+    torch.testing.assert_close(shear.gradient(real, cloud), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_banana_becomes_as_thin_as_its_ridge():
+    banana = mc.toys.Banana(8, twist=0.1)
+    cloud = banana.sample(1000)
+    straight = fitted(cloud, banana).straighten(cloud)
+    # The volume is 10 when straight, and 14 times that when bent.
+    assert straight.T.cov().det().sqrt() < 15
+
+
+def test_a_gaussian_is_left_alone():
+    gaussian = mc.toys.Gaussian(8)
+    assert len(fitted(gaussian.sample(200), gaussian).across) == 0

@@ -1,0 +1,123 @@
+"""The default surrogate, on its own."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import torchmc as mc
+from torchmc.surrogates import ValueRegression
+
+
+def normal(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def slope_of(function, points):
+    return torch.func.grad(lambda x: function(x).sum())(points)
+
+
+def fit(function, points):
+    return ValueRegression().fit(points, function(points))
+
+
+def behind_a_wall(x):
+    return torch.where(x[:, 0] + x[:, 1] < 0.5, -0.5 * x.square().sum(1), -math.inf)
+
+
+SHAPES = {
+    "Bends": (10, lambda x: (2 * x - x.exp()).sum(1)),
+    "Radial": (10, lambda x: -7 * (1 + x.square().sum(1) / 4).log()),
+    "Polynomial": (5, lambda x: -0.5 * x.square().sum(1) - (x[:, 1] - x[:, 0] ** 2).square()),
+    "Gaussian": (3, lambda x: -0.5 * x.square().sum(1) + (2 * x[:, 0] * x[:, 1]).sin()),
+}
+
+
+@pytest.mark.parametrize("term", SHAPES)
+def test_finds_the_term_that_suits_and_predicts_new_points(term):
+    dim, function = SHAPES[term]
+    surrogate, fresh = fit(function, normal(1200, dim)), 0.8 * normal(500, dim)
+    residuals = surrogate.log_density(fresh) - function(fresh)
+    assert term in surrogate._active
+    assert (residuals - residuals.median()).abs().median() < 0.05
+
+
+@pytest.mark.parametrize("name", [*SHAPES, "wall"])
+def test_closed_form_gradient_is_that_of_the_density_near_and_far(name):
+    dim, function = SHAPES.get(name, (3, behind_a_wall))
+    surrogate = fit(function, normal(600, dim))
+    points = normal(200, dim) * torch.logspace(-1, 2, 200)[:, None]
+    expected = slope_of(surrogate.log_density, points)
+    torch.testing.assert_close(surrogate.gradient(points), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_badly_scaled_gaussian_is_exact_from_points_that_are_not_its_draws():
+    mixing = torch.linalg.qr(normal(6, 6)).Q / torch.logspace(-5, 5, 6).double()[:, None]
+
+    def function(x):
+        return -0.5 * (x @ mixing).square().sum(1) - 1e4
+
+    points = (1 + 0.5 * normal(100, 6)) @ mixing.inverse()
+    surrogate = fit(function, points)
+    torch.testing.assert_close(
+        surrogate.gradient(points), slope_of(function, points), rtol=1e-5, atol=0
+    )
+
+
+def test_a_rotated_banana_is_exact_beyond_the_points_seen():
+    banana, rotation = mc.toys.Banana(8, twist=0.1), torch.linalg.qr(normal(8, 8)).Q
+    near = (normal(600, 8) * torch.tensor([3, 2] + [1] * 6) - 10 * torch.eye(8)[1]) @ rotation
+    draws = banana.sample(4000)
+    far = draws[(draws[:, 0].abs() - 13).abs() < 1] @ rotation
+    surrogate = fit(lambda x: banana(x @ rotation.T), near)
+    assert (surrogate.log_density(far) - banana(far @ rotation.T)).std() < 0.01
+
+
+@pytest.mark.parametrize("void", [-math.inf, math.nan, -1e10])
+def test_learns_a_wall_however_zero_density_is_marked(void):
+    points = normal(800, 3)
+    surrogate = ValueRegression().fit(points, behind_a_wall(points).nan_to_num(neginf=void))
+    inside, beyond = surrogate.log_density([[0.0, 0.0, 0.0], [0.6, 0.6, 0.0]])
+    assert beyond < inside - 5
+    assert surrogate.gradient([-0.5, 0.0, 0.0]).tolist() == pytest.approx([0.5, 0, 0], abs=1e-6)
+
+
+def test_noise_is_averaged_and_reported():
+    points = normal(2000, 4)
+    surrogate = ValueRegression().fit(points, -0.5 * points.square().sum(1) + normal(2000))
+    assert 0.6 < surrogate.error < 0.9
+    assert (surrogate.gradient(points) + points).norm(dim=1).median() < 0.3
+
+
+def test_far_away_the_density_falls_even_if_the_data_rise():
+    surrogate = fit(lambda x: x.square().sum(1), normal(200, 2))
+    heights = surrogate.log_density([[1e2, 1e2], [1e4, 1e4], [1e8, 1e8]])
+    assert (heights.diff() < -10).all()
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame, lambda x: x.tolist()])
+def test_other_forms_of_input_give_the_same_fit(form):
+    points = normal(100, 2)
+    values = -points.cosh().sum(1)
+    other = ValueRegression().fit(form(points.numpy()), pd.Series(values.numpy()))
+    expected = ValueRegression().fit(points, values).gradient(points)
+    torch.testing.assert_close(other.gradient(points), expected)
+
+
+def test_a_fit_survives_its_state_dict():
+    dim, function = SHAPES["Gaussian"]
+    points, loaded = normal(300, dim), ValueRegression()
+    surrogate = fit(function, points)
+    loaded.load_state_dict(surrogate.state_dict())
+    assert torch.equal(loaded.gradient(points), surrogate.gradient(points))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(None, "needs the log density"), ([0.0], "one per point"), ([0, 1, math.inf], r"no \+inf")],
+)
+def test_bad_values_are_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        ValueRegression().fit([[0.0], [1.0], [2.0]], values)

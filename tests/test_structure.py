@@ -1,0 +1,75 @@
+"""Imports run one way, and heavy libraries load only when they are needed."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "_box _checks _distributions _rng _space _state _stateful _weights",
+    "_storage _targets diagnostics surrogates toys",
+    "_adapt",
+    "_kernels _results",
+    "_integration _mcmc _smc optimize",
+    "_pyro demo gp plot",
+]
+LAYER_OF = {part: rank for rank, parts in enumerate(LAYERS) for part in parts.split()}
+ONLY_IMPORTER = {"pyro": "_pyro", "gpytorch": "gp", "matplotlib": "plot"}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module == "torchmc":
+            yield from (f"torchmc.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def name_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+IMPORTS = {name_of(path): set(imports_of(path)) for path in (ROOT / "torchmc").rglob("*.py")}
+del IMPORTS["torchmc"]
+
+
+def test_no_module_imports_from_a_later_layer():
+    backwards = [
+        (module, other)
+        for module, others in IMPORTS.items()
+        for other in others
+        if other.startswith("torchmc.")
+        and LAYER_OF[other.split(".")[1]] > LAYER_OF[module.split(".")[1]]
+    ]
+    assert backwards == []
+
+
+def test_parts_import_each_other_in_no_cycle():
+    parts = {part: set() for part in LAYER_OF}
+    for module, others in IMPORTS.items():
+        part = module.split(".")[1]
+        parts[part] |= {o.split(".")[1] for o in others if o.startswith("torchmc.")} - {part}
+    assert set(graphlib.TopologicalSorter(parts).static_order()) == set(parts)
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= set(IMPORTS)
+
+
+def test_each_heavy_library_has_one_importer():
+    for module, others in IMPORTS.items():
+        for library in {other.split(".")[0] for other in others} & set(ONLY_IMPORTER):
+            assert module.split(".")[1] == ONLY_IMPORTER[library], (module, library)
+
+
+def test_importing_loads_no_heavy_library_and_changes_no_setting():
+    program = (
+        "import sys, torch\n"
+        "read = lambda: (torch.get_default_dtype(), torch.get_num_threads(), torch.initial_seed())\n"
+        "before = read()\n"
+        "import torchmc\n"
+        f"print(read() == before, sorted(set(sys.modules) & {set(ONLY_IMPORTER)}))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.strip() == "True []", done.stderr
