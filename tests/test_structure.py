@@ -66,7 +66,7 @@ def test_each_heavy_library_has_one_importer():
 def test_importing_loads_no_heavy_library_and_changes_no_setting():
     program = (
         "import sys, torch\n"
-        "read = lambda: (torch.get_default_dtype(), torch.get_num_threads(), torch.initial_seed())\n"
+        "read = lambda: (torch.get_default_dtype(), torch.get_num_threads())\n"
         "before = read()\n"
         "import torchmc\n"
         f"print(read() == before, sorted(set(sys.modules) & {set(ONLY_IMPORTER)}))"

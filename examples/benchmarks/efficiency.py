@@ -164,7 +164,7 @@ def run_pints(problem, seed):
     """One chain of its default, Haario and Bardenet's adaptive covariance."""
     import pints
 
-    np.random.seed(seed)  # noqa: NPY002, as pints draws from the global stream
+    np.random.seed(seed)  # pints draws from the global stream
     covariance = problem.scatter**2 * np.eye(len(problem.start))
     sampler = pints.HaarioBardenetACMC(problem.start, covariance)
     draws = []

@@ -96,6 +96,11 @@ class SurrogateAdapter(WalkAdapter):
         self._track_covariance(kernel, new, phase)
         return new, info
 
+    @property
+    def _daring(self) -> float:
+        """Exploring the tails is wasted while the fit still misses the bulk."""
+        return max(0.2, 1 - self.scores.miss(self.bias))
+
     def _scouting_push(self, kernel: Any, count: int) -> Tensor:
         """Extra momentum that throws some proposals far into the tail of one coordinate.
 
@@ -105,7 +110,7 @@ class SurrogateAdapter(WalkAdapter):
         root = kernel.mass_root[: kernel.mass_root.shape[1]]
         axes = root[torch.randint(len(root), (count,), device=root.device)]
         chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
-        speed = (chosen < _SCOUT_SHARE) * (3 + 2 * speed) * (side - 0.5).sign()
+        speed = (chosen < _SCOUT_SHARE * self._daring) * (3 + 2 * speed) * (side - 0.5).sign()
         return speed * axes / axes.norm(dim=1, keepdim=True)
 
     def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
@@ -122,7 +127,7 @@ class SurrogateAdapter(WalkAdapter):
         surplus = accepted[WALK] - self.control.target * count[WALK]
         kernel.scale.mul_((min(0.2, 3 * gain) * surplus).exp())
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
-        kernel.reach.mul_((gain * surplus).exp()).clamp_(1e-3, 1.0)
+        kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
     def _can_fit(self, kernel: Any, progress: float) -> bool:
         dim = len(kernel.mass_root)
@@ -163,8 +168,10 @@ class SurrogateAdapter(WalkAdapter):
         if seen < first_dense:
             self.next_fit = min(self.next_fit, first_dense)
         if not final:
-            kernel.reach.mul_(3).clamp_(max=1.0)
-            kernel._set_shares(0.5 if self.scores.walk_is_better else 0.1, 0.05, 0.25)
+            kernel.reach.mul_(1.5).clamp_(max=1.0)
+            kernel._set_shares(
+                0.5 if self.scores.walk_is_better else 0.1, 0.05, 0.25 * self._daring
+            )
             self.scores.fade()
 
     def _fit(self, kernel: Any, state: State, recent: int, *, final: bool) -> None:
@@ -224,7 +231,7 @@ class SurrogateAdapter(WalkAdapter):
         self._guard(kernel)
 
     def _guard(self, kernel: Any) -> None:
-        """Share out the moves that rescue a stuck chain, in proportion to the surrogate's faults."""
+        """Share out the moves that rescue a stuck chain, in proportion to the fit's faults."""
         guard = min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
         if self.scores.walk_is_better:
             kernel._set_shares(0.9, 0.01, 0.01)

@@ -1,7 +1,7 @@
 """Evaluated points, weighted by how much they matter and whitened."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,6 +76,16 @@ class Cloud:
         axes = rotation * root @ rotation.T
         points = deviation @ whitening
         return cls(points, values, weights, depths, unit, centre, whitening, axes, dense, void)
+
+    def uncoupled(self) -> "Cloud":
+        """The same problem, with the same weights, for a diagonal quadratic."""
+        return replace(
+            self,
+            points=self.points @ self.axes,
+            whitening=self.whitening @ self.axes,
+            axes=torch.eye(len(self.axes)).to(self.axes),
+            dense=False,
+        )
 
     def within(self, depth: float) -> Tensor:
         """The points at most `depth` units below the typical level."""

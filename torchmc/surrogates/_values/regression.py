@@ -83,12 +83,14 @@ class ValueRegression(Surrogate):
             margin: How far beyond the points the fit is believed, in half-widths of their box.
         """
         cloud = Cloud.of(points, values, level)
-        bending = torch.eye(points.shape[1]).to(points)
-        if len(self._bending):
-            change = torch.linalg.solve(cloud.whitening, self._whitening)
-            bending = change @ self._bending @ change.T
-        selection = Selection(cloud, bending, self._width, self._rank, self.max_centers)
+        selection = self._selection(cloud, self.max_centers)
         model = selection.run()
+        scarce = len(cloud.points) < 6 * quadratic_size(points.shape[1])
+        if cloud.dense and scarce and model.error > 0.1:
+            # With few points per coefficient, correlations may add more noise than they remove.
+            other = self._selection(cloud.uncoupled(), 0)
+            if (simpler := other.run()).beats(model, by=0.0):
+                cloud, selection, model = other.cloud, other, simpler
         terms = {type(term).__name__: term for term in model.assigned()}
         self._terms.update(terms)
         self._active, self.error, self._dim = list(terms)[1:], model.error, points.shape[1]
@@ -105,6 +107,13 @@ class ValueRegression(Surrogate):
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
         self._walled = len(self._walls.offsets) > 0
+
+    def _selection(self, cloud: Cloud, max_centers: int) -> Selection:
+        bending = torch.eye(len(cloud.axes)).to(cloud.axes)
+        if len(self._bending):
+            change = torch.linalg.solve(cloud.whitening, self._whitening)
+            bending = change @ self._bending @ change.T
+        return Selection(cloud, bending, self._width, self._rank, max_centers)
 
     def _cost(self) -> float:
         sizes = [self._terms[name].size() for name in self._active]

@@ -95,7 +95,8 @@ class Selection:
                 if wider.solve().error < 1.05 * best.error:
                     rich = Base(model.terms, wider)
         # With a very large quadratic, kernel terms cost much time and see too little.
-        if best.error < _GOOD_ENOUGH or rich.spare < 30 or quadratic.size() > 2000:
+        affordable = self.max_centers and rich.spare >= 30 and quadratic.size() <= 2000
+        if best.error < _GOOD_ENOUGH or not affordable:
             return best
         if self.rank:
             ridge = self._try_ridge(plain, self.rank)
