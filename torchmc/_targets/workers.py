@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from torchmc._targets import call
+import torchmc._targets.call as call
 
 cloudpickle.register_pickle_by_value(call)
 
