@@ -140,3 +140,9 @@ def test_bad_options_are_refused(options, message):
 def test_a_surrogate_of_another_dimension_is_refused():
     with pytest.raises(ValueError, match="fitted in 3 dimensions"):
         run(gaussian, [0.0] * 2, mc.KernelHMC(surrogate=wrong_surrogate()))
+
+
+@pytest.mark.parametrize("kernel", [None, mc.RandomWalk(), mc.AdaptiveMetropolis()], ids=str)
+def test_too_many_parameters_are_refused_at_once(kernel):
+    with pytest.raises(MemoryError, match="HMC or MALA"):
+        run(gaussian, np.zeros(1_000_000), kernel)

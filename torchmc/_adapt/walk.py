@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchmc._adapt.ascent import Ascent
@@ -11,7 +12,14 @@ from torchmc._adapt.covariance import RunningMoments, cholesky_or, shrunk_covari
 from torchmc._adapt.scale import AcceptanceControl, optimal_acceptance
 from torchmc._adapt.scale_search import ScaleSearch
 from torchmc._adapt.stragglers import regroup
+from torchmc._checks import check_memory
 from torchmc._state import CONTEXT, Evaluate, Info, State
+
+
+def check_walk_size(dim: int, device: torch.device) -> None:
+    """Refuse a walk whose D x D matrices, about eight at a time, cannot fit in memory."""
+    remedy = "Use HMC or MALA, or update blocks with Gibbs."
+    check_memory(f"A random walk in {dim:,} dimensions", 64 * dim**2, device, remedy)
 
 
 class WalkAdapter(Adapter):

@@ -8,9 +8,10 @@ from torch.distributions import Distribution, MultivariateNormal
 
 from torchmc._adapt.base import Adapter
 from torchmc._adapt.scale_search import guess_scales
-from torchmc._adapt.walk import WalkAdapter
+from torchmc._adapt.walk import WalkAdapter, check_walk_size
 from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._state import State
+from torchmc._targets.density import Traits
 
 
 class AdaptiveMetropolis(MetropolisHastings):
@@ -29,6 +30,10 @@ class AdaptiveMetropolis(MetropolisHastings):
 
     def __init__(self) -> None:
         super().__init__()
+
+    def _bind(self, traits: Traits) -> None:
+        super()._bind(traits)
+        check_walk_size(traits.space.dim, traits.space.device)
 
     def setup(self, state: State) -> None:
         position = state.position

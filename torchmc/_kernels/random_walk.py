@@ -9,10 +9,11 @@ from torch import distributions as dist
 
 from torchmc._adapt.base import Adapter
 from torchmc._adapt.scale_search import guess_scales
-from torchmc._adapt.walk import WalkAdapter
+from torchmc._adapt.walk import WalkAdapter, check_walk_size
 from torchmc._checks import as_float_tensor, check_choice
 from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._state import State
+from torchmc._targets.density import Traits
 
 
 class RandomWalk(MetropolisHastings):
@@ -37,6 +38,10 @@ class RandomWalk(MetropolisHastings):
         self.step_size = None if step_size is None else as_float_tensor("step_size", step_size)
         if self.step_size is not None and not self.step_size.log().isfinite().all():
             raise ValueError(f"step_size={step_size!r} is out of range; pass positive numbers.")
+
+    def _bind(self, traits: Traits) -> None:
+        super()._bind(traits)
+        check_walk_size(traits.space.dim, traits.space.device)
 
     def setup(self, state: State) -> None:
         position = state.position

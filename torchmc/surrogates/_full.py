@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmc._checks import check_int, check_memory
-from torchmc.surrogates import _dipoles
+import torchmc.surrogates._dipoles as dipoles
 from torchmc.surrogates._cross_validation import Trial, folds
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances
@@ -66,14 +66,14 @@ class Full(ScoreMatching):
     def _right_sides(self, sample: Sample, radial: Radial, ridges: Tensor) -> Tensor:
         """`[R, N D]`, for the systems `(G + ridge / weight) beta = grad xi / ridge - grad base`."""
         points, weights = sample
-        pull = _dipoles.laplacian_gradient(points, points, weights, radial).flatten()
+        pull = dipoles.laplacian_gradient(points, points, weights, radial).flatten()
         sides = pull / ridges[:, None]
         return sides + points.flatten() if self._gaussian_base else sides
 
     def _solve(self, sample: Sample, count: int) -> None:
         points, weights = sample
         ridge = points.new_tensor([self.ridge])
-        system = _dipoles.gram(points, points, self._radial)
+        system = dipoles.gram(points, points, self._radial)
         system.diagonal().add_((ridge / weights).repeat_interleave(points.shape[1]))
         beta = solve(system, self._right_sides(sample, self._radial, ridge)[0])
         self._points, self._beta, self._alpha = points, beta.view_as(points), -weights / ridge
@@ -87,7 +87,7 @@ class Full(ScoreMatching):
             points, weights = sample.rows((rows < fold.start) | (rows >= fold.stop))
             train = Sample(points, weights / weights.sum())
             betas = solve_path(
-                _dipoles.gram(points, points, radial),
+                dipoles.gram(points, points, radial),
                 train.weights.reciprocal().repeat_interleave(dim).diag(),
                 ridges,
                 self._right_sides(train, radial, ridges),
@@ -103,19 +103,19 @@ class Full(ScoreMatching):
         square = square_distances(test.points, train.points)
         twice = 2 * dim * radial.laplacian(square, dim, 1)
         twice += 4 * square * radial.laplacian(square, dim, 2)
-        laplacian = betas @ _dipoles.laplacian_gradient(train.points, *test, radial).flatten()
+        laplacian = betas @ dipoles.laplacian_gradient(train.points, *test, radial).flatten()
         laplacian -= test.weights @ twice @ train.weights / ridges
-        scores = (betas @ _dipoles.gram(train.points, test.points, radial)).unflatten(1, (-1, dim))
-        scores -= _dipoles.laplacian_gradient(test.points, *train, radial) / ridges[:, None, None]
+        scores = (betas @ dipoles.gram(train.points, test.points, radial)).unflatten(1, (-1, dim))
+        scores -= dipoles.laplacian_gradient(test.points, *train, radial) / ridges[:, None, None]
         factor = 0.5 * scores - test.points if self._gaussian_base else 0.5 * scores
         return laplacian + (scores * factor).sum(2) @ test.weights
 
     def _value(self, points: Tensor) -> Tensor:
         sources, radial = self._points, self._radial
         xi = radial.laplacian(square_distances(points, sources), points.shape[1]) @ self._alpha
-        return xi + _dipoles.value(points, sources, self._beta, radial)
+        return xi + dipoles.value(points, sources, self._beta, radial)
 
     def _score(self, points: Tensor) -> Tensor:
         sources, radial = self._points, self._radial
-        xi = _dipoles.laplacian_gradient(points, sources, self._alpha, radial)
-        return xi + _dipoles.score(points, sources, self._beta, radial)
+        xi = dipoles.laplacian_gradient(points, sources, self._alpha, radial)
+        return xi + dipoles.score(points, sources, self._beta, radial)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchmc._checks import check_int
-from torchmc.surrogates import _dipoles
+import torchmc.surrogates._dipoles as dipoles
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances
@@ -49,7 +49,7 @@ class Nystrom(Expansion):
         return dim
 
     def _penalty(self, basis: Tensor, radial: Radial, fraction: float = 1.0) -> Tensor:
-        return _dipoles.gram(basis, basis, radial)
+        return dipoles.gram(basis, basis, radial)
 
     def _block_moments(self, basis: Tensor, block: Sample, radial: Radial) -> tuple[Tensor, Tensor]:
         points, weights = block
@@ -70,7 +70,7 @@ class Nystrom(Expansion):
         half.diagonal(dim1=1, dim2=3).add_(0.5 * (u.T @ u)[..., None])
         half = half.view(size * dim, size * dim)
 
-        linear = _dipoles.laplacian_gradient(basis, points, weights, radial)
+        linear = dipoles.laplacian_gradient(basis, points, weights, radial)
         if self._gaussian_base:
             pull = root * points
             linear -= u.T @ pull + (ve * (offsets @ pull[..., None])).sum(0)
@@ -78,8 +78,8 @@ class Nystrom(Expansion):
 
     def _value(self, points: Tensor) -> Tensor:
         basis = self._basis
-        return _dipoles.value(points, basis, self._coefficients.view_as(basis), self._radial)
+        return dipoles.value(points, basis, self._coefficients.view_as(basis), self._radial)
 
     def _score(self, points: Tensor) -> Tensor:
         basis = self._basis
-        return _dipoles.score(points, basis, self._coefficients.view_as(basis), self._radial)
+        return dipoles.score(points, basis, self._coefficients.view_as(basis), self._radial)

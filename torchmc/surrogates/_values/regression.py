@@ -62,7 +62,7 @@ class ValueRegression(Surrogate):
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
         width = min(quadratic_size(dim), count) + 8 * dim + self.max_centers
-        remedy = "Fit to fewer points, or lower max_centers."
+        remedy = "Fit to fewer points. To sample this many parameters, use HMC, MALA or Gibbs."
         check_memory(f"A fit to {count:,} points", 24 * count * width, device, remedy)
 
     def _fit(self, points: Tensor, values: Tensor | None) -> None:
