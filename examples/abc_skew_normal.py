@@ -38,7 +38,7 @@ def main():
         summary=lambda data: data.mean(1),
         bandwidth=BANDWIDTH,
         num_simulations=10,
-        batched=True,
+        in_torch=True,
     )
 
     # The summary is nearly Gaussian, which gives an answer to compare with.

@@ -43,6 +43,12 @@ def as_box(bounds: Any, *, like: Tensor | None = None, finite: bool = False) -> 
             f"bounds={bounds!r} is not a pair; pass (lower, upper), each a number or one value per "
             "coordinate. For a list of (low, high) pairs, pass tuple(zip(*pairs))."
         )
+    if isinstance(bounds, list) and all(isinstance(v, tuple) and len(v) == 2 for v in bounds):
+        raise ValueError(
+            f"bounds={bounds!r} is ambiguous; pass the tuple (lower, upper). If these are "
+            f"(low, high) pairs, one per coordinate, that is {tuple(zip(*bounds, strict=True))!r}; "
+            f"otherwise it is {tuple(bounds)!r}."
+        )
     given = list(bounds)
     lower, upper = _side(given[0], -math.inf), _side(given[1], math.inf)
     if like is None:

@@ -57,6 +57,11 @@ def mcse(draws: Any) -> Any:
 def _apply(statistic: str, draws: Any, **options: Any) -> Tensor | dict[str, Any]:
     if isinstance(draws, Mapping):
         return {name: _apply(statistic, part, **options) for name, part in draws.items()}
+    if hasattr(draws, "samples") and hasattr(draws, "summary"):
+        raise TypeError(
+            f"draws is a {type(draws).__name__} object; pass the draws of a run, as in "
+            f"{statistic}(chains.samples), or call its summary()."
+        )
     draws = as_float_tensor("draws", draws)
     if draws.ndim < 2:
         raise ValueError(

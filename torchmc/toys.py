@@ -1,4 +1,9 @@
-"""Toy targets with exact samplers and known normalisers, for trying and testing samplers."""
+"""Toy targets with exact samplers and known normalisers, for trying and testing samplers.
+
+Each is an unnormalised log density, from points `[..., dim]` to `[...]`. It knows its `dim`, so
+`mc.sample` needs no `init`. Its `log_normalizer` is the log of the integral of `exp(toy(x))`, and
+`toy.sample(num_samples, seed=None)` returns exact, independent draws `[num_samples, dim]`.
+"""
 
 import math
 from typing import Any
@@ -11,20 +16,13 @@ from torchmc._rng import seeded
 from torchmc._space import Space
 from torchmc._targets.target import Target
 
-__all__ = ["Banana", "Flower", "Funnel", "Gaussian", "Mixture", "Toy"]
+__all__ = ["Banana", "Flower", "Funnel", "Gaussian", "Mixture"]
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Toy(Target):
-    """An unnormalised log density on R^dim, from points `[..., dim]` to `[...]`.
-
-    A toy knows its dimension, so `sample` needs no `init`.
-
-    Attributes:
-        dim: The number of coordinates.
-        log_normalizer: The log of the integral of `exp(toy(x))`.
-    """
+class _Toy(Target):
+    """What the toys share: a dimension, a normaliser and an exact sampler."""
 
     log_normalizer: float
 
@@ -59,7 +57,7 @@ class Toy(Target):
         raise NotImplementedError
 
 
-class Banana(Toy):
+class Banana(_Toy):
     """A twisted Gaussian: `x0 ~ N(0, variance)`, `x1 ~ N(twist * (x0^2 - variance), 1)`.
 
     Further coordinates are standard normal, and every coordinate has mean zero.
@@ -84,7 +82,7 @@ class Banana(Toy):
         return noise
 
 
-class Flower(Toy):
+class Flower(_Toy):
     """A wavy ring: `exp(-(r - radius - amplitude * cos(petals * angle))^2 / 2)`.
 
     `r` and `angle` are the polar form of the first two coordinates. The rest are standard normal.
@@ -123,7 +121,7 @@ class Flower(Toy):
         return noise
 
 
-class Funnel(Toy):
+class Funnel(_Toy):
     """Neal's funnel: `x0 ~ N(0, scale^2)`, and the rest are normal with variance `exp(x0)`."""
 
     def __init__(self, dim: int = 2, *, scale: float = 3.0) -> None:
@@ -142,7 +140,7 @@ class Funnel(Toy):
         return noise
 
 
-class Gaussian(Toy):
+class Gaussian(_Toy):
     """A Gaussian with mean zero, whose principal axes are rotated at random.
 
     Args:
@@ -180,7 +178,7 @@ class Gaussian(Toy):
         return noise * self.scales @ self.rotation.T
 
 
-class Mixture(Toy):
+class Mixture(_Toy):
     """Round Gaussian modes: `sum_k weights[k] * exp(-|x - means[k]|^2 / (2 * scale^2))`.
 
     Args:

@@ -17,9 +17,7 @@ def bell(x):
 
 
 def test_draws_follow_the_target_and_estimate_its_integral():
-    draws = mc.rejection_sample(
-        bell, proposal=CAUCHY, log_bound=LOG_BOUND, num_samples=5000, seed=0
-    )
+    draws = mc.rejection_sample(bell, CAUCHY, log_bound=LOG_BOUND, num_samples=5000, seed=0)
     assert draws.samples.shape == (5000,) and "5,000 draws" in repr(draws)
     assert stats.kstest(draws.samples, "norm").pvalue > 1e-3
     assert stats.kstest(draws.samples, "norm", (0, 1.15)).pvalue < 1e-3
@@ -50,7 +48,7 @@ def test_discrete_draws():
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        (bell, {"proposal": CAUCHY, "log_bound": 50, "max_proposals": 5000}, "Only 0 of 5,000"),
+        (bell, {"proposal": CAUCHY, "log_bound": 50, "max_evaluations": 5000}, "Only 0 of 5,000"),
         (bell, {"log_bound": 0}, "pass a proposal"),
         (bell, {"proposal": CAUCHY, "log_bound": math.nan}, "finite"),
         (lambda x: bell(x.sqrt()), {"proposal": CAUCHY, "log_bound": 50}, "NaN at x=-"),

@@ -24,7 +24,7 @@ TARGETS = {
     "function": lambda: mc.Target(seen_at_one, PRIOR),
     "module": lambda: mc.ModuleTarget(nn.Linear(2, 1), torch.ones(3, 2), seen_at_one),
     "signed": lambda: mc.SignedTarget(lambda x: x.sum(1) + torch.randn_like(x[:, 0]), PRIOR),
-    "abc": lambda: mc.abc_target(torch.normal, [1, 1], PRIOR, bandwidth=1, batched=True),
+    "abc": lambda: mc.abc_target(torch.normal, [1, 1], PRIOR, bandwidth=1, in_torch=True),
 }
 
 

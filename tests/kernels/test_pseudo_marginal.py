@@ -72,7 +72,7 @@ def torch_abc(device="cpu"):
     def simulate(mean):
         return mean[:, None] + torch.randn(len(mean), 4, device=mean.device)
 
-    return numpy_abc(simulate, summary=lambda data: data.mean(1), batched=True).to(device)
+    return numpy_abc(simulate, summary=lambda data: data.mean(1), in_torch=True).to(device)
 
 
 @pytest.mark.parametrize("make", [numpy_abc, torch_abc])
@@ -82,7 +82,9 @@ def test_abc_gives_the_posterior_of_the_blurred_model(make):
     zoo.assert_means(zoo.moments(chains.samples, 2 / 3, 1 / 3), 0.0, most_error=0.1)
 
 
-@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: [math.nan]])
+@pytest.mark.parametrize(
+    "failure", [lambda: 1 / 0, lambda: [math.nan], lambda: np.ma.masked_all(4)]
+)
 def test_a_failed_simulation_is_a_miss(failure):
     def flaky(mean, rng):
         return DATA if rng.random() < 0.5 else failure()
@@ -111,7 +113,7 @@ def test_abc_is_the_same_on_workers():
             "differ in size",
         ),
         ({"simulator": DATA}, "not callable"),
-        ({"batched": True, "reject_on": (ValueError,)}, "drop batched"),
+        ({"in_torch": True, "reject_on": (ValueError,)}, "drop in_torch"),
     ],
 )
 def test_abc_mistakes_are_named(options, message):

@@ -56,6 +56,29 @@ def test_a_vague_prior_does_not_strand_the_search():
     assert best.x["rate"].item() == pytest.approx(6.001 / 3.001)
 
 
+@pytest.mark.parametrize("kind", [mc.BlackBox, mc.Target])
+def test_the_likelihood_is_not_asked_about_wild_values(kind):
+    seen = []
+
+    def log_likelihood(v):
+        # Nearly linear in log(rate) away from its peak, which invites very long steps.
+        seen.append(float(torch.as_tensor(v["rate"]).detach().max()))
+        return -1000 * (v["rate"] ** 0.5 - 1.5) ** 2 / (1 + v["rate"]) + 0 * v["size"]
+
+    prior = {"rate": dist.LogNormal(0.0, 1.0), "size": dist.Normal(0.0, 1.0)}
+    best = find_map(kind(log_likelihood, prior).double(), init={"rate": 0.01, "size": 1.0})
+    assert best.converged and best.x["rate"].item() == pytest.approx(2.25, rel=0.02)
+    assert max(seen) < 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("start", [0.0, -1e9])
+def test_short_first_steps_still_reach_a_distant_mode(start, dtype):
+    init = torch.tensor([start, 0.0], dtype=dtype)
+    best = find_map(lambda x: -((x[:, 0] / 1e9 - 1) ** 2) * 1e9 - (x[:, 1] - 3) ** 2, init=init)
+    assert best.x.tolist() == pytest.approx([1e9, 3], rel=1e-3) and best.num_iterations < 100
+
+
 def test_a_plain_function_starts_from_init():
     best = find_map(lambda x: -(x - 2).square().sum((-1, -2)), init=np.zeros((2, 3)))
     assert_close(best.x, torch.full((2, 3), 2.0, dtype=torch.float64))

@@ -214,6 +214,7 @@ def test_leaves_the_start_and_a_modules_gradients_alone():
         (bowl, {"bounds": (1, 0)}, "no room"),
         (bowl, {"bounds": ([0, 0, 0], 1)}, "2 values"),
         (bowl, {"bounds": [(0, 1)] * 3}, "not a pair"),
+        (bowl, {"bounds": [(0, 1), (2, 5)]}, r"ambiguous.* that is \(\(0, 2\), \(1, 5\)\)"),
         (bowl, {"tolerance": 0}, "tolerance"),
     ],
 )
@@ -225,3 +226,12 @@ def test_mistakes_are_named(f, options, message):
 def test_results_print_and_pickle():
     result = pickle.loads(pickle.dumps(mc.minimize(bowl, [[0.0, 0.0], [math.nan, 0.0]])))
     assert "1 converged, 1 invalid_start" in repr(result) and "[1, -2]" in repr(result)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [((0, 1), (2, 5)), ([0, 1], [2, 5]), [[0, 1], [2, 5]], np.array([[0, 1], [2, 5]])],
+)
+def test_two_bounds_in_two_dimensions_are_lower_and_upper(bounds):
+    best = mc.minimize(lambda x: x[..., 0] - x[..., 1], [1.0, 2.0], bounds=bounds)
+    assert best.x.tolist() == [0, 5]

@@ -86,3 +86,17 @@ def test_bad_arguments():
         mc.BlackBox(lambda x, rng: 0.0)
     with multiprocessing.dummy.Pool(1) as pool, pytest.raises(TypeError, match="get_executor"):
         mc.BlackBox(sum, executor=pool)
+
+
+@pytest.mark.parametrize(
+    ("fn", "vectorized"),
+    [
+        (lambda x: np.ma.sqrt(x).sum(), False),
+        (lambda x: np.ma.sqrt(x), False),
+        (lambda x: np.ma.sqrt(x[:, 0]), True),
+        (lambda x: np.ma.masked_less(x[:, 0].astype(int) // 2, 0), True),
+    ],
+)
+def test_a_masked_value_is_nan(fn, vectorized):
+    result = mc.BlackBox(fn, vectorized=vectorized)(torch.tensor([[4.0], [-4.0]]))
+    assert result[0] == 2 and result[1].isnan()

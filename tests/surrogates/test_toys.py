@@ -58,3 +58,8 @@ def test_a_toy_needs_no_init_and_names_a_wrong_one():
 def test_draws_follow_the_dtype(make):
     assert make().sample(3).dtype == torch.float64
     assert make().float().sample(3).dtype == torch.float32
+
+
+def test_only_the_toys_themselves_are_public():
+    assert toys.__all__ == ["Banana", "Flower", "Funnel", "Gaussian", "Mixture"]
+    assert not hasattr(toys, "Toy")

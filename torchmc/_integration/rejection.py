@@ -47,11 +47,11 @@ class RejectionDraws:
 @torch.no_grad()
 def rejection_sample(
     target: Any,
+    proposal: Prior | None = None,
     *,
     log_bound: float,
-    proposal: Prior | None = None,
     num_samples: int = 1000,
-    max_proposals: int = 10**7,
+    max_evaluations: int = 10**7,
     chunk_size: int = CHUNK_SIZE,
     seed: int | None = None,
 ) -> RejectionDraws:
@@ -61,19 +61,19 @@ def rejection_sample(
 
     Args:
         target: anything that `sample` takes. It need not be normalised.
-        log_bound: at least the maximum of `log target - log proposal`. With the prior as the
-            proposal, that is the maximum of the log likelihood.
         proposal: a `Distribution`, or a dict of them, over the constrained values. By default, the
             target's prior.
+        log_bound: at least the maximum of `log target - log proposal`. With the prior as the
+            proposal, that is the maximum of the log likelihood.
         num_samples: how many draws to return.
-        max_proposals: how many to try before giving up.
+        max_evaluations: how many proposals to try before giving up.
         chunk_size: the most proposals that exist at once.
         seed: makes the draws repeatable, and leaves the global random state alone.
 
     Raises:
         ValueError: if a proposal shows the envelope to be violated, which would bias the draws.
             The message gives the point, and the bound that it needs.
-        RuntimeError: if `max_proposals` did not yield enough draws.
+        RuntimeError: if `max_evaluations` did not yield enough draws.
 
     Example:
         >>> uniform = torch.distributions.Uniform(0.0, 1.0)
@@ -82,7 +82,7 @@ def rejection_sample(
         torch.Size([1000])
     """
     num_samples = check_int("num_samples", num_samples)
-    max_proposals = check_int("max_proposals", max_proposals, minimum=num_samples)
+    max_evaluations = check_int("max_evaluations", max_evaluations, minimum=num_samples)
     chunk_size = check_int("chunk_size", chunk_size)
     bound = as_float_tensor("log_bound", log_bound)
     if bound.numel() != 1 or not bound.isfinite():
@@ -99,15 +99,15 @@ def rejection_sample(
     mass, highest = 0.0, -math.inf
     with seeded(seed, space.device):
         while found < num_samples:
-            if tried >= max_proposals:
+            if tried >= max_evaluations:
                 raise RuntimeError(
                     f"Only {found:,} of {tried:,} proposals were accepted. The largest log ratio "
                     f"was {highest:.6g}, against log_bound={log_bound:.6g}; tighten the bound, "
-                    "improve the proposal or raise max_proposals."
+                    "improve the proposal or raise max_evaluations."
                 )
             # Asking for no more than should be needed spares an expensive target.
             wanted = math.ceil((num_samples - found) * (tried + 1) / (mass + 1))
-            count = min(wanted, chunk_size, max_proposals - tried)
+            count = min(wanted, chunk_size, max_evaluations - tried)
             position, log_ratio = _propose(density, laws, count, log_bound)
             chance = (log_ratio - log_bound).clamp(max=0).exp()
             kept.append(position[torch.rand_like(chance) < chance])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchmc._checks import as_float_tensor, check_int
 from torchmc._space import Prior, Values
-from torchmc._targets.blackbox import BlackBox, _takes_rng
+from torchmc._targets.blackbox import BlackBox, _takes_rng, _unmasked
 from torchmc._targets.target import Target
 
 
@@ -24,7 +24,7 @@ def abc_target(
     bandwidth: Any,
     summary: Callable[[Any], Any] | None = None,
     num_simulations: int = 10,
-    batched: bool = False,
+    in_torch: bool = False,
     executor: Executor | None = None,
     reject_on: tuple[type[Exception], ...] = (),
 ) -> Target:
@@ -41,7 +41,7 @@ def abc_target(
         bandwidth: A standard deviation, or one for each summary.
         summary: From a data set to its summary statistics. By default, the data themselves.
         num_simulations: Per evaluation. More make the estimate less noisy, and change nothing else.
-        batched: Whether `simulator` and `summary` are written in torch, with a leading axis over
+        in_torch: Whether `simulator` and `summary` are written in torch, with a leading axis over
             simulations. They are then called once a step, on the prior's device.
         executor: As in `BlackBox`.
         reject_on: As in `BlackBox`; a simulation that raises one of these counts as a miss.
@@ -53,13 +53,13 @@ def abc_target(
     """
     if not callable(simulator):
         raise TypeError(f"simulator={simulator!r} is not callable; pass a function of the values.")
-    if batched and (executor is not None or reject_on):
-        raise ValueError("executor and reject_on are for NumPy simulators; drop batched=True.")
+    if in_torch and (executor is not None or reject_on):
+        raise ValueError("executor and reject_on are for NumPy simulators; drop in_torch=True.")
     count = check_int("num_simulations", num_simulations)
     summary = summary or _unchanged
-    if batched:
+    if in_torch:
         statistics = summary(as_float_tensor("observed", observed)[None])[0]
-        estimate = _BatchedEstimate(simulator, summary, _Similarity(statistics, bandwidth), count)
+        estimate = _TorchEstimate(simulator, summary, _Similarity(statistics, bandwidth), count)
         return Target(estimate, prior, noisy=True)
     similarity = _Similarity(summary(observed), bandwidth).cpu()
     fn = _Estimate(simulator, summary, similarity, count, reject_on)
@@ -122,7 +122,9 @@ class _Estimate:
         summaries = []
         for _ in range(self.count):
             with suppress(self.reject_on):
-                statistics = self.summary(self.simulator(copy.deepcopy(point), **options))
+                statistics = _unmasked(
+                    self.summary(self.simulator(copy.deepcopy(point), **options))
+                )
                 summaries.append(as_float_tensor("A simulation's summary", statistics).cpu())
         if not summaries:
             return -math.inf
@@ -131,7 +133,7 @@ class _Estimate:
         return _log_mean(self.similarity(torch.stack(summaries)), self.count).item()
 
 
-class _BatchedEstimate(nn.Module):
+class _TorchEstimate(nn.Module):
     def __init__(self, simulator: Any, summary: Any, similarity: _Similarity, count: int) -> None:
         super().__init__()
         self.simulator, self.summary, self.similarity = simulator, summary, similarity

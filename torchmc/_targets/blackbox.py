@@ -28,7 +28,7 @@ class BlackBox(Target):
     `fn` gets float64 copies, and is never called outside the prior's support.
 
     Args:
-        fn: From one point (a NumPy array, or a dict of them) to a float.
+        fn: From one point (a NumPy array, or a dict of them) to a float. A masked value is NaN.
         prior: A `Distribution` or a dict of them. It gives names, shapes and supports.
         noisy: Whether `exp(fn(point))` is a random, unbiased estimate of the likelihood. Each call
             then has a seed of its own. It starts the global streams of NumPy, `random` and torch,
@@ -143,12 +143,19 @@ class _Batch:
         return describe({name: array[row] for name, array in self.arrays.items()})
 
 
+def _unmasked(result: Any) -> Any:
+    """Put NaN at masked entries, which a conversion would replace by the number beneath."""
+    if isinstance(result, np.ma.MaskedArray) and result.dtype.kind in "fiu":
+        return np.ma.filled(result.astype(np.float64), math.nan)
+    return result
+
+
 def _checked(result: Any, batch: _Batch, row: int, count: int) -> np.ndarray:
     """Return `result` as `count` floats, or name what it is instead."""
     if isinstance(result, Tensor):
         result = result.numpy(force=True)
     try:
-        array = np.asarray(result)
+        array = np.asarray(_unmasked(result))
     except ValueError:  # ragged, like a log density with extras
         array = np.array(None)
     numeric = array.dtype.kind in "fiu"

@@ -62,9 +62,14 @@ def _until_flat(run: Run, rows: Tensor, merit: Merit, direction: Direction, aim:
         step, scale = direction.propose(at, free, rows).nan_to_num(0, 0, 0), magnitude(at.x)
         step = torch.where(free, step, box.clamp(at.x + step) - at.x)
         step = step * (_LONGEST_STEP / largest(step / scale)).clamp(max=1)[:, None]
+        if run.radius is not None:
+            step = step / largest(step / run.radius[rows]).clamp(min=1)[:, None]
         new, going = _line_search(run, rows, merit, at, step)
         direction.learn(at, new, rows)
         idle[rows] = (idle[rows] + 1) * (at.value - new.value <= run.noise(rows, at.value))
+        if run.radius is not None:
+            # A step that widens the radius is progress, even if rounding hides its gain.
+            idle[rows] *= largest((new.x - at.x) / run.radius[rows]) < 0.75
         run.advance(rows[going], new.x[going])
         at = new
 

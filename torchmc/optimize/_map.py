@@ -11,7 +11,7 @@ from torchmc._mcmc.start import start_at, start_from_prior
 from torchmc._rng import seeded
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
-from torchmc.optimize._minimize import minimize
+from torchmc.optimize._minimize import find_minimum
 from torchmc.optimize._result import Optimum
 
 
@@ -30,7 +30,8 @@ def find_map(
 
     The search runs in unconstrained space, but leaves out the Jacobian that samplers add, so the
     mode is that of the parameters as the model states them. A mode on the edge of the support is
-    approached from inside. Targets without a gradient are differentiated numerically.
+    approached from inside. Targets without a gradient are differentiated numerically. Line
+    searches begin with short steps, which grow as they succeed.
 
     Args:
         target: anything that `sample` takes, unless it is noisy or has discrete parameters.
@@ -81,13 +82,15 @@ def find_map(
                 # Every draw of a vague prior can lie so far out that the density is flat there.
                 drawn[0] = 0
             starts.append(drawn)
-        best = minimize(
+        best = find_minimum(
             objective,
             torch.cat(starts),
             method=method,
             tolerance=tolerance,
             max_iterations=max_iterations,
             autograd=target._differentiable,
+            # On a log scale, a long trial step means values at which a solver may never return.
+            cautious=True,
         ).best()
     spent = best.num_evaluations + density.tally.num_evaluations
     return replace(best, x=space.constrain(best.x), num_evaluations=spent)

@@ -67,6 +67,33 @@ def minimize(
         >>> best.status, best.x.round(decimals=6).tolist()
         ('converged', [-1.0, -1.0])
     """
+    return find_minimum(
+        f,
+        init,
+        eq=eq,
+        ineq=ineq,
+        bounds=bounds,
+        method=method,
+        tolerance=tolerance,
+        max_iterations=max_iterations,
+        autograd=autograd,
+        record_path=record_path,
+    )
+
+
+def find_minimum(
+    f: Objective,
+    init: Any,
+    *,
+    method: str | None,
+    tolerance: float | None,
+    max_iterations: int | None,
+    autograd: bool,
+    record_path: bool = False,
+    cautious: bool = False,
+    **constraints: Any,
+) -> Optimum:
+    """Do the work of `minimize`. If `cautious`, line searches keep within a trust radius."""
     refuse_target(f)
     init = as_float_tensor("init", init)
     if init.ndim not in (1, 2) or not init.numel():
@@ -75,10 +102,10 @@ def minimize(
         check_choice("method", method, METHODS)
     starts = torch.atleast_2d(init)
     autograd = autograd and method != "direct_search"
-    problem = Problem(f, starts, eq=eq, ineq=ineq, bounds=bounds, autograd=autograd)
+    problem = Problem(f, starts, autograd=autograd, **constraints)
     if method is not None or problem.num_constraints:
         _check_fit(problem, method or "exact_penalty", starts)
-    run = Run(problem, starts, record=record_path)
+    run = Run(problem, starts, record=record_path, cautious=cautious)
     automatic = method is None
     if method is None:
         small = problem.size <= _MAX_NEWTON_SIZE and problem.objective.autograd

@@ -16,6 +16,8 @@ class Run:
         unbounded: `[B]`, the starts already shown to fall without limit.
         floor: `[B]`, the size of gradient that counts as 1. It is smaller for an objective on a
             tiny scale, which would otherwise look solved at its start.
+        radius: `[B, n]`, the longest step that a line search may try in each coordinate. It grows
+            to twice the longest step accepted so far. None means no such limit.
         tolerance: of the verdict. Its default depends on what the first evaluation shows, so the
             caller sets it, and `max_iterations`, after construction.
     """
@@ -23,7 +25,7 @@ class Run:
     tolerance: float
     max_iterations: int
 
-    def __init__(self, problem: Problem, init: Tensor, *, record: bool) -> None:
+    def __init__(self, problem: Problem, init: Tensor, *, record: bool, cautious: bool) -> None:
         self.problem = problem
         self.x = problem.box.clamp(init.double())
         self.iterations = torch.zeros(len(init), dtype=torch.long, device=init.device)
@@ -47,6 +49,7 @@ class Run:
         self.floor[~(self.floor > 0)] = 1
         self.usable = rows[point.is_finite()]
         self.start = self.x.clone()
+        self.radius = magnitude(self.x / 10) if cautious else None
         self._moves: list[tuple[Tensor, Tensor, Tensor]] | None = [] if record else None
 
     @property
@@ -65,6 +68,8 @@ class Run:
 
     def advance(self, rows: Tensor, x: Tensor) -> None:
         """Move `rows` to `x`, which counts as one iteration of each."""
+        if self.radius is not None:
+            self.radius[rows] = torch.maximum(self.radius[rows], 2 * (x - self.x[rows]).abs())
         self.x[rows] = x
         self.iterations[rows] += 1
         if self._moves is not None:
