@@ -4,7 +4,10 @@ import dataclasses
 import inspect
 import re
 import types
+import warnings
 from pathlib import Path
+
+import torch
 
 import torchmc as mc
 
@@ -30,6 +33,8 @@ def describe_class(path, kind):
     yield path + (signature(kind.__init__) if has_init else "")
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     names = {name for base in ours for name in vars(base)} | {field.name for field in fields}
+    if is_result(kind):
+        names.update(name for base in ours for name in inspect.get_annotations(base))
     for name in sorted(name for name in names - TORCH_HOOKS if not name.startswith("_")):
         member = getattr(kind, name, None)
         yield f"{path}.{name}" + (signature(member) if inspect.isroutine(member) else "")
@@ -47,6 +52,16 @@ def describe(path, thing):
 
 def test_signatures_are_as_recorded():
     assert list(describe("mc", mc)) == RECORD.read_text().splitlines()
+
+
+def test_every_attribute_of_a_result_is_recorded():
+    target = mc.Target(lambda x: -x.square(), torch.distributions.Normal(0.0, 1.0))
+    with warnings.catch_warnings(action="ignore", category=mc.SamplingWarning):
+        chains = mc.sample(target, mc.RandomWalk(), num_warmup=0, num_samples=4, progress=False)
+        particles = mc.importance_sample(target, num_particles=50, progress=False)
+    for result in chains, particles:
+        public = {f".{name}" for name in vars(result) if not name.startswith("_")}
+        assert ".samples" in public and public <= set(describe_class("", type(result)))
 
 
 def test_every_top_level_name_is_documented():

@@ -97,6 +97,17 @@ def test_predictions_honour_weights_and_thin_evenly():
     torch.testing.assert_close(found, (short + long) / 2)
 
 
+def test_predictions_honour_signs():
+    inputs = torch.linspace(-2, 2, 30, dtype=torch.float64)
+    target = mc.gp.GPClassification(inputs, inputs.abs() > 1)
+    short, long = (target.predict_proba([0.5], {"lengthscale": value}) for value in (0.3, 3.0))
+    lengths = torch.tensor([0.3, 0.3, 0.3, 3.0], dtype=torch.float64).repeat_interleave(10)
+    draws = SimpleNamespace(samples={"lengthscale": lengths}, signs=(1 - lengths).sign())
+    for limit in (8, 40):
+        found = target.predict_proba([0.5], draws, max_draws=limit)
+        torch.testing.assert_close(found, 1.5 * short - 0.5 * long)
+
+
 def three_priors(**options):
     first = kernels.MaternKernel(ard_num_dims=2, lengthscale_prior=priors.LogNormalPrior(0.0, 1.0))
     second = kernels.RBFKernel(lengthscale_prior=priors.UniformPrior(0.5, 3.0))

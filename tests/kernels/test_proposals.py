@@ -57,7 +57,9 @@ def test_a_subclass_may_read_the_gradient():
 
 @pytest.mark.parametrize(("steps", "kurtosis"), [("gaussian", 3.0), ("uniform", 1.8)])
 def test_the_step_size_is_a_standard_deviation(steps, kurtosis):
-    proposal = mc.RandomWalk(step_size=[0.5, 2], steps=steps).proposal(at_origin(20_000, 2))
+    proposal = mc.RandomWalk(step_size=[0.5, 2], step_distribution=steps).proposal(
+        at_origin(20_000, 2)
+    )
     white = proposal.sample() / torch.tensor([0.5, 2])
     assert zoo.worst_z(torch.cat([white, white**2 - 1, white**4 - kurtosis], 1)) < zoo.Z
 
@@ -97,7 +99,7 @@ def test_independent_proposes_discrete_values():
         (lambda: mc.Independent(dist.Poisson(1.0)), "is continuous"),
         (lambda: mc.RandomWalk(step_size=-1), "positive"),
         (lambda: mc.RandomWalk(step_size=[1, 2]), "one for each"),
-        (lambda: mc.RandomWalk(steps="levy"), "choose one of"),
+        (lambda: mc.RandomWalk(step_distribution="levy"), "choose one of"),
     ],
 )
 def test_mistakes_are_named(make, message):

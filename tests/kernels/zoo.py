@@ -24,7 +24,7 @@ def drifting(state):
 
 KERNELS = {
     "random_walk": mc.RandomWalk,
-    "uniform_walk": lambda: mc.RandomWalk(steps="uniform"),
+    "uniform_walk": lambda: mc.RandomWalk(step_distribution="uniform"),
     "adaptive_metropolis": mc.AdaptiveMetropolis,
     "own_proposal": lambda: mc.MetropolisHastings(drifting),
     "independent": lambda: mc.Independent(

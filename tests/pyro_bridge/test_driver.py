@@ -43,7 +43,7 @@ def test_the_default_kernel_samples_a_scipy_model():
 
 @pytest.mark.parametrize("steps", ["gaussian", "uniform"])
 def test_the_random_walk_has_the_right_posterior(steps):
-    kernel = mc.PyroKernel(gaussian, mc.RandomWalk(steps=steps))
+    kernel = mc.PyroKernel(gaussian, mc.RandomWalk(step_distribution=steps))
     assert_gaussian(draws_of(drive(kernel, ONE, num_samples=2000, warmup_steps=300))["x"])
 
 

@@ -200,3 +200,13 @@ def test_a_run_on_the_gpu_resumes_there_and_opens_on_the_cpu(tmp_path):
     assert whole.samples.is_cuda
     assert torch.equal(mc.load(path).samples, whole.samples.cpu())
     assert not torch.load(path, weights_only=True)["rows"]["position"].is_cuda
+
+
+def test_common_slips_are_named():
+    prior = dist.Normal(0.0, 1.0)
+    with pytest.raises(ValueError, match=r"PyroTarget\(model\)"):
+        run(lambda: None)
+    with pytest.raises(TypeError, match=r"not a kernel.*BlackBox\(fn, prior\)"):
+        run(mc.BlackBox(gaussian), prior)
+    with pytest.raises(TypeError, match=r"pass BlackBox\(fn, prior\)"):
+        run(mc.Target(lambda x: -np.sum(x**2), prior))

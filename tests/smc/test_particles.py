@@ -93,3 +93,20 @@ def test_pareto_k_recovers_the_tail(shape):
     log_weights = -shape * torch.rand(100_000).double().log()
     tail = 3 * math.sqrt(100_000)
     assert abs(pareto_k(log_weights) - shape) < 4 * (1 + shape) / math.sqrt(tail)
+
+
+def test_expectations_use_the_weights(weighted):
+    rate, weights = weighted.samples[NAME], weighted.weights
+    torch.testing.assert_close(weighted.expectation()["w"], weights @ weighted.samples["w"])
+    above = weighted.expectation(lambda values: values[NAME] > 2)
+    assert above.item() == pytest.approx(weights[rate > 2].sum().item(), rel=1e-5)
+    with pytest.raises(ValueError, match="leading axis of 500"):
+        weighted.expectation(lambda values: values["w"].T)
+
+
+def test_expectations_pass_over_particles_of_zero_weight():
+    target = mc.Target(lambda x: torch.where(x > 0, 0.0, -math.inf), dist.Normal(0.0, 1.0))
+    particles = quietly(mc.importance_sample, target, num_particles=100)
+    roots = particles.samples[particles.samples > 0].sqrt()
+    assert len(roots) < 100
+    torch.testing.assert_close(particles.expectation(torch.sqrt), roots.mean())

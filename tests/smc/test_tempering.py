@@ -265,3 +265,31 @@ def test_on_cuda(name):
     particles = smc(conjugate(2, sd=0.4).to("cuda"), MOVES[name])
     assert particles.samples.is_cuda and particles.resample(10).samples.is_cuda
     assert_evidence([particles], conjugate_answers(2, sd=0.4)[0])
+
+
+@pytest.mark.parametrize(
+    ("prior", "warns"),
+    [(dist.Beta(0.1, 0.1), True), (dist.Beta(0.5, 0.5), False), (dist.Gamma(0.01, 1.0), False)],
+)
+def test_prior_draws_that_round_onto_a_bound_are_reported(prior, warns, tmp_path):
+    # The Gamma's draws round too, but to where the likelihood is nil.
+    target = mc.Target(lambda x: 20 * x.log(), prior)
+    for _ in "fresh", "resumed":
+        found = smc(target, num_particles=200, checkpoint=tmp_path / "run.pt", resume=True)
+        assert any("rounds them" in w and "target.double()" in w for w in found.warnings) == warns
+
+
+def test_a_function_of_one_point_is_pointed_to_black_box():
+    with pytest.raises(TypeError, match=r"pass BlackBox\(fn, prior\)"):
+        smc(mc.Target(lambda x: -np.sum(x**2), dist.Normal(0.0, 1.0)))
+
+
+def test_a_missing_prior_is_told_from_other_errors():
+    class Broken(mc.Target):
+        def _space(self, init=None):
+            raise ValueError("no prior experience")
+
+    with pytest.raises(ValueError, match="experience"):
+        smc(Broken())
+    with pytest.raises(ValueError, match=r"start from the prior.*PyroTarget"):
+        smc(lambda: None)

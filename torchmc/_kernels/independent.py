@@ -38,6 +38,7 @@ class Independent(MetropolisHastings):
                 "proposal that depends on the state use MetropolisHastings."
             )
         self._named, self._parts = named, map_tensors(parts, Tensor.detach)
+        self._given_distribution = self._parts if named else self._parts[UNNAMED]
         self._space: Space | None = None
 
     def _bind(self, traits: Traits) -> None:

@@ -22,7 +22,7 @@ class RandomWalk(MetropolisHastings):
     Args:
         step_size: The standard deviation of a step in unconstrained space: a number, or one per
             coordinate. It is kept as given. By default warm-up tunes one per coordinate.
-        steps: "gaussian" or "uniform".
+        step_distribution: "gaussian" or "uniform".
 
     Example:
         >>> chains = sample(target, RandomWalk(step_size=0.5), init=[0.0, 0.0])
@@ -32,9 +32,11 @@ class RandomWalk(MetropolisHastings):
     scale: Tensor
     scale_tril: Tensor
 
-    def __init__(self, *, step_size: Any = None, steps: str = "gaussian") -> None:
+    def __init__(self, *, step_size: Any = None, step_distribution: str = "gaussian") -> None:
         super().__init__()
-        self.steps = check_choice("steps", steps, ("gaussian", "uniform"))
+        self.step_distribution = check_choice(
+            "step_distribution", step_distribution, ("gaussian", "uniform")
+        )
         self.step_size = None if step_size is None else as_float_tensor("step_size", step_size)
         if self.step_size is not None and not self.step_size.log().isfinite().all():
             raise ValueError(f"step_size={step_size!r} is out of range; pass positive numbers.")
@@ -61,7 +63,7 @@ class RandomWalk(MetropolisHastings):
         self._setup_if_new(state)
         position, sd = state.position, self.scale * self.scale_tril.diagonal()
         steps: dist.Distribution
-        if self.steps == "gaussian":
+        if self.step_distribution == "gaussian":
             steps = dist.Normal(position, sd, validate_args=False)
         else:
             reach = math.sqrt(3) * sd

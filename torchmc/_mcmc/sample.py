@@ -1,9 +1,6 @@
 """The MCMC driver."""
 
-import functools
-import inspect
 import time
-import traceback
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,14 +22,10 @@ from torchmc._storage.files import PathLike
 from torchmc._storage.identity import identify
 from torchmc._storage.interrupts import saving_on_error
 from torchmc._targets.density import Density
-from torchmc._targets.target import as_target
+from torchmc._targets.target import as_target, note_batching
 
 # Without a checkpoint, the share of time spent on staying able to go on after an exception.
 _MARKING_SHARE = 0.01
-_BATCH_NOTE = (
-    "A plain function is given all chains at once, as torch tensors [chain, ...]. If it takes one "
-    "point, or uses NumPy, pass BlackBox(fn) instead."
-)
 
 
 def sample(
@@ -89,7 +82,11 @@ def sample(
         >>> chains = sample(lambda x: -0.5 * x.square().sum(-1), init=[1.0, 1.0], seed=0)
         >>> print(chains.summary())
     """
-    is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
+    if not isinstance(kernel, Kernel | None):
+        raise TypeError(
+            f"kernel={kernel!r} is not a kernel; pass an instance such as KernelHMC(). A prior "
+            "goes with the target, as in BlackBox(fn, prior) or Target(fn, prior)."
+        )
     target = as_target(target)
     request = Request(num_samples, num_warmup, num_chains, max_evaluations, thin, compile)
     if starts is not None:
@@ -115,8 +112,7 @@ def sample(
                 run = start_run(kernel, density, plan, identity, init, starts)
             except BaseException as error:
                 vars(error)["chains"] = None
-                if is_function and _came_from_the_target(error):
-                    error.add_note(_BATCH_NOTE)
+                note_batching(target, error)
                 raise
             chains = _drive(run, file, progress)
     for message in chains.warnings:
@@ -133,11 +129,6 @@ def _read_starts(init: Any, starts: Any, request: Request) -> tuple[Any, Request
             f"num_chains={request.num_chains}, but starts has {count} points; leave num_chains out."
         )
     return first, replace(request, num_chains=count)
-
-
-def _came_from_the_target(error: BaseException) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, Exception) and any(f.f_code.co_name == "forward" for f, _ in frames)
 
 
 def _drive(run: Run, file: Checkpoint | None, progress: bool) -> Chains:

@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from torchmc import diagnostics
-from torchmc._checks import as_float_tensor
 from torchmc._results.arviz import to_arviz
-from torchmc._results.summary import QUANTILES, Summary, flatten, printable, weighted_columns
+from torchmc._results.summary import (
+    QUANTILES,
+    Summary,
+    flatten,
+    printable,
+    weighted_columns,
+    weighted_mean,
+)
 from torchmc._space import UNNAMED, Values, by_name
 from torchmc._storage.files import PathLike, as_path, check_writable, write_file
 from torchmc._storage.journal import Rows
@@ -36,18 +42,27 @@ class Chains:
         kernel: The tuned copy of the kernel; None in a result that was loaded from a file.
     """
 
+    samples: Values
+    log_prob: Tensor
+    accepted: Tensor
+    diverged: Tensor
+    signs: Tensor | None
+    num_evaluations: int
+    warnings: list[str]
+    kernel: Any
+
     def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
         # A result in memory has the layout of its file, so saving and loading cannot drift apart.
         self._contents = {key: contents[key] for key in ("result", "rows", "resume")}
         result, rows = contents["result"], contents["rows"]
         samples = _group(rows, SAMPLES)
-        self.samples: Values = samples if result["named"] else next(iter(samples.values()))
-        self.log_prob: Tensor = rows["log_prob"]
-        self.accepted: Tensor = rows["accepted"]
-        self.diverged: Tensor = rows["diverged"]
-        self.signs: Tensor | None = rows.get(EXTRAS + SIGN)
-        self.num_evaluations: int = result["num_evaluations"]
-        self.warnings: list[str] = result["warnings"]
+        self.samples = samples if result["named"] else next(iter(samples.values()))
+        self.log_prob = rows["log_prob"]
+        self.accepted = rows["accepted"]
+        self.diverged = rows["diverged"]
+        self.signs = rows.get(EXTRAS + SIGN)
+        self.num_evaluations = result["num_evaluations"]
+        self.warnings = result["warnings"]
         self.kernel = kernel
         # For plots: unconstrained draws [chain, draw, D], and the course of warm-up.
         self._positions: Tensor = rows["position"]
@@ -72,17 +87,7 @@ class Chains:
         if fn is not None:
             values = fn(values)
         signs = (torch.ones_like(self.log_prob) if self.signs is None else self.signs).flatten()
-
-        def mean(value: Any) -> Tensor:
-            value = as_float_tensor("The result of fn", value)
-            if value.shape[:1] != signs.shape:
-                raise ValueError(
-                    f"fn returned shape {list(value.shape)}; it must keep the leading axis of "
-                    f"{len(signs)} draws."
-                )
-            return (value.movedim(0, -1) * signs.to(value)).sum(-1) / signs.to(value).sum()
-
-        return {k: mean(v) for k, v in values.items()} if isinstance(values, dict) else mean(values)
+        return weighted_mean(values, signs)
 
     def summary(self) -> Summary:
         """Mean, sd, 5%, 50% and 95% quantiles, bulk and tail ESS, and rank R-hat of each entry.

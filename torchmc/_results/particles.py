@@ -1,7 +1,7 @@
 """The result of sequential Monte Carlo or importance sampling."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmc._checks import check_int
 from torchmc._results.arviz import to_arviz
-from torchmc._results.summary import Summary, flatten, printable, weighted_columns
+from torchmc._results.summary import Summary, flatten, printable, weighted_columns, weighted_mean
 from torchmc._rng import seeded
 from torchmc._space import Space, Values, by_name
 from torchmc._state import State
@@ -38,19 +38,30 @@ class Particles:
         kernel: The tuned copy of the kernel; None if there was none or after `load`.
     """
 
+    samples: Values
+    log_weights: Tensor
+    log_prob: Tensor
+    log_evidence: float
+    log_evidence_error: float
+    pareto_k: float | None
+    num_evaluations: int
+    path: dict[str, Tensor]
+    warnings: list[str]
+    kernel: Any
+
     def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
         self._contents = {key: contents[key] for key in ("result", "resume")}
         result = contents["result"]
         samples = result["samples"]
-        self.samples: Values = samples if result["named"] else next(iter(samples.values()))
-        self.log_weights: Tensor = result["log_weights"]
-        self.log_prob: Tensor = result["log_prob"]
-        self.log_evidence: float = result["log_evidence"]
-        self.log_evidence_error: float = result["log_evidence_error"]
-        self.pareto_k: float | None = result["pareto_k"]
-        self.num_evaluations: int = result["num_evaluations"]
-        self.path: dict[str, Tensor] = result["path"]
-        self.warnings: list[str] = result["warnings"]
+        self.samples = samples if result["named"] else next(iter(samples.values()))
+        self.log_weights = result["log_weights"]
+        self.log_prob = result["log_prob"]
+        self.log_evidence = result["log_evidence"]
+        self.log_evidence_error = result["log_evidence_error"]
+        self.pareto_k = result["pareto_k"]
+        self.num_evaluations = result["num_evaluations"]
+        self.path = result["path"]
+        self.warnings = result["warnings"]
         self.kernel = kernel
 
     @classmethod
@@ -67,6 +78,18 @@ class Particles:
         """`1 / sum(weights^2)`, with copies of one particle counted as one."""
         _, pooled = merge_copies(flatten(self.samples, 1)[1], self.weights.double().cpu())
         return (pooled.sum().square() / pooled.square().sum()).item()
+
+    def expectation(self, fn: Callable[[Any], Any] | None = None) -> Values:
+        """Estimate the posterior mean of `fn`, as `sum(weights * fn(samples))`.
+
+        Args:
+            fn: From values `[particle, ...]` to a tensor with that leading axis, or a dict of
+                them. By default the parameters themselves.
+
+        Example:
+            >>> particles.expectation(lambda values: values["rate"] > 2)
+        """
+        return weighted_mean(self.samples if fn is None else fn(self.samples), self.weights)
 
     def resample(self, num_samples: int | None = None, *, seed: int | None = None) -> Self:
         """Return equally weighted particles, in random order, by systematic resampling.

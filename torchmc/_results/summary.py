@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._checks import as_float_tensor
 from torchmc._space import Values, by_name
 
 QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
@@ -24,6 +25,23 @@ def flatten(samples: Values, num_leading: int) -> tuple[list[str], Tensor]:
         labels += [f"{name}{list(index)}" if index else name for index in indices]
         parts.append(value.detach().cpu().double().reshape(*lead, shape.numel()))
     return labels, torch.cat(parts, -1)
+
+
+def weighted_mean(values: Any, weights: Tensor) -> Values:
+    """Average what a user's `fn` returned, `[N, ...]` or a dict of those, under `weights` `[N]`."""
+
+    def mean(value: Any) -> Tensor:
+        value = as_float_tensor("The result of fn", value)
+        if value.shape[:1] != weights.shape:
+            raise ValueError(
+                f"fn returned shape {list(value.shape)}; it must keep the leading axis of "
+                f"{len(weights)} draws."
+            )
+        shares = weights.to(value)
+        # A particle of zero weight may lie where `fn` is not defined.
+        return (value.movedim(0, -1) * shares).where(shares != 0, 0.0).sum(-1) / shares.sum()
+
+    return {k: mean(v) for k, v in values.items()} if isinstance(values, dict) else mean(values)
 
 
 def weighted_columns(values: Tensor, weights: Tensor) -> dict[str, Tensor]:

@@ -120,6 +120,7 @@ class Assimilation(Run):
         checksum: Of those observations, to recognise them on resuming.
     """
 
+    driver = "smc2"
     length: int
     size: int
     checksum: float

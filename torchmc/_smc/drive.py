@@ -13,6 +13,7 @@ from torchmc._smc.run import Run
 from torchmc._storage.checkpoint import Checkpoint
 from torchmc._storage.identity import check_same_prior, check_same_run, identify, prior_fingerprint
 from torchmc._storage.interrupts import saving_on_error
+from torchmc._targets.target import note_batching
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
 
@@ -36,7 +37,9 @@ def drive(run: Run, file: Checkpoint | None, *, seed: int | None, progress: bool
                 particles = Particles(keeper.save(), user_kernel(run.population.kernel))
         except BaseException as error:
             vars(error)["particles"] = partial = keeper.rewound_particles()
-            if partial is not None:
+            if partial is None:
+                note_batching(run.density.target, error)
+            else:
                 error.add_note(
                     f"The particles at {run.place()} are in this exception's attribute "
                     "`particles` (at a prompt: sys.last_value.particles)."

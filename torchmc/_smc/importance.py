@@ -11,15 +11,16 @@ from tqdm import tqdm
 
 from torchmc._checks import check_choice, check_int, check_memory
 from torchmc._distributions import cast_distribution, tensors_of
-from torchmc._kernels.constrained import conform, support_of
+from torchmc._kernels.constrained import conform
 from torchmc._results.particles import Particles, make_result
 from torchmc._results.warning import SamplingWarning, nan_warnings, rounding_warnings
 from torchmc._rng import seeded
 from torchmc._smc.generations import Generation, Generations
-from torchmc._smc.start import NoPriorError, prior_space
+from torchmc._smc.start import prior_space
 from torchmc._space import UNNAMED, Prior, Space
+from torchmc._supports import support_of
 from torchmc._targets.density import Density
-from torchmc._targets.target import Target, as_target
+from torchmc._targets.target import NoPriorError, Target, as_target
 from torchmc._weights import log_mean_exp, pareto_k
 from torchmc.surrogates import Surrogate, ValueRegression
 

@@ -43,6 +43,7 @@ class MixtureMove(Kernel):
         sizes: `[C]`, each particle's step, from 0 for none to 1 for a fresh draw.
     """
 
+    _recorded_as = "default"
     sizes: Tensor
 
     def setup(self, state: State) -> None:

@@ -11,6 +11,7 @@ from torchmc._checks import check_fraction, check_int, check_memory
 from torchmc._kernels.base import Kernel
 from torchmc._results.particles import make_result
 from torchmc._results.warning import nan_warnings, rounding_warnings
+from torchmc._smc.bounds import bound_warnings, rounded_share
 from torchmc._smc.mixture_move import MixtureMove
 from torchmc._smc.population import Population
 from torchmc._smc.start import draw_prior
@@ -36,9 +37,13 @@ class Run(Stateful):
     Attributes:
         state: The particles; None until they have been evaluated.
         log_weights: `[C]`, in float64, gathered since the last resampling.
+        driver: The public function that makes this kind of run.
+        rounded: The `rounded_share` of the first particles.
     """
 
+    driver: str
     log_weights: Tensor
+    rounded: float
 
     def __init__(
         self,
@@ -63,11 +68,12 @@ class Run(Stateful):
         self.density, self.population = density, Population(kernel, density, self.count)
         self.state: State | None = None
         self._keep(log_weights=torch.zeros(self.count, dtype=torch.float64, device=space.device))
+        self._keep(rounded=0.0)
 
     def options(self) -> dict[str, Any]:
         """What a resumed run must agree on."""
         return {
-            "driver": type(self).__name__,
+            "driver": self.driver,
             "num_particles": self.count,
             "num_moves": self.num_moves,
             "ess_fraction": self.ess_fraction,
@@ -82,6 +88,7 @@ class Run(Stateful):
         """Do the next piece of work, which evaluates each particle about once at most."""
         if self.state is None:
             self.state = self._start(draw_prior(self.density.space, self.count))
+            self.rounded = rounded_share(self.density.space, self.state)
         elif self.population.moving:
             self.state = self.population.move(self.state)
         else:
@@ -122,6 +129,7 @@ class Run(Stateful):
     def _doubts(self, state: State) -> Iterator[str]:
         yield from nan_warnings(self.density)
         yield from rounding_warnings(state.log_likelihood)
+        yield from bound_warnings(self.density.space, self.rounded)
         yield from self.population.doubts()
 
     def _plan_moves(self) -> tuple[int, int, float]:

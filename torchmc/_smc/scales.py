@@ -17,6 +17,8 @@ _JITTER = 0.15
 class ParticleWalk(AdaptiveMetropolis):
     """Adaptive Metropolis whose `scale` is `[C, 1]`."""
 
+    _recorded_as = "AdaptiveMetropolis"
+
     def setup(self, state: State) -> None:
         super().setup(state)
         self.scale = self.scale * (3 * torch.rand_like(state.beta[:, None]) - 2.5).exp()

@@ -8,16 +8,12 @@ from torchmc._space import Space
 from torchmc._state import State
 from torchmc._targets.density import Density
 from torchmc._targets.roulette import SignedTarget
-from torchmc._targets.target import Target
+from torchmc._targets.target import NoPriorError, Target
 
 _REMEDY = (
     "Give every parameter a proper prior, as in Target(log_likelihood, prior), or use "
     "importance_sample with a proposal."
 )
-
-
-class NoPriorError(ValueError):
-    """The target says nothing about its parameters."""
 
 
 def prior_space(target: Target) -> Space:
@@ -26,11 +22,10 @@ def prior_space(target: Target) -> Space:
         raise ValueError("A SignedTarget can be negative, and weights cannot; use sample.")
     try:
         return target._space()
-    except ValueError as error:
-        if "no prior" not in str(error):
-            raise
+    except NoPriorError:
         raise NoPriorError(
-            f"Particles start from the prior, and there is none. {_REMEDY}"
+            f"Particles start from the prior, and there is none. {_REMEDY} If the target is a "
+            "Pyro model, pass PyroTarget(model)."
         ) from None
 
 

@@ -123,6 +123,7 @@ class Tempering(Run):
         budget: The `max_evaluations` under which the current stage was planned.
     """
 
+    driver = "smc"
     beta: float
     rise: float
     budget: int | None

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchmc._space import Space
+from torchmc._storage.options import describe
 
 
 def identify(space: Space, kernel: nn.Module, *, noisy: bool) -> dict[str, Any]:
@@ -19,15 +20,7 @@ def identify(space: Space, kernel: nn.Module, *, noisy: bool) -> dict[str, Any]:
         "dtype": str(space.dtype),
         "noisy": noisy,
     }
-    for name, module in kernel.named_modules(prefix="kernel"):
-        identity[name] = type(module).__name__
-        for key, value in vars(module).items():
-            if isinstance(value, Tensor):
-                value = str(value.tolist())
-            is_option = value is None or isinstance(value, int | float | str)
-            if is_option and key != "training" and not key.startswith("_"):
-                identity[f"{name}.{key}"] = value
-    return identity
+    return {**identity, **dict(describe("kernel", kernel))}
 
 
 def prior_fingerprint(space: Space, position: Tensor) -> float:
@@ -47,8 +40,17 @@ def check_same_prior(path: Path, saved: float, space: Space, position: Tensor) -
 def check_same_run(path: Path, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     """Refuse to go on if the two disagree. Entries that only one release knows are passed over."""
     for key, value in current.items():
-        if key in saved and saved[key] != value and str(saved[key]) != str(value):
+        if key in saved and not _same(saved[key], value):
             raise ValueError(
                 f"{path} was written with {key}={saved[key]}, and this run has {key}={value}. "
                 "Resume with the same target and settings, or choose another path to start afresh."
             )
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Equal, but for the rounding of numbers that were computed on another device."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6) or str(first) == str(second)
+    return first == second or str(first) == str(second)

@@ -1,5 +1,8 @@
 """The base class of everything that can be sampled."""
 
+import functools
+import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +16,10 @@ from torchmc._space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._state import where_rows
 
 _UNSET = torch.bfloat16
+
+
+class NoPriorError(ValueError):
+    """The target says nothing about its parameters."""
 
 
 class Terms(NamedTuple):
@@ -95,9 +102,9 @@ class Target(nn.Module):
         """Describe the parameters, from the prior or else from the one point `init`."""
         source: Any = init if self.prior is None else self.prior
         if source is None:
-            raise ValueError(
+            raise NoPriorError(
                 "The target has no prior, so its parameters are unknown; pass `init`, or give "
-                "the target a prior."
+                "the target a prior. If it is a Pyro model, pass PyroTarget(model)."
             )
         named = isinstance(source, Mapping)
         parts = dict(source) if named else {UNNAMED: source}
@@ -149,3 +156,17 @@ def as_target(target: Any) -> Target:
         f"target={target!r} cannot be sampled; pass a Target, a function, a module or a "
         "Distribution."
     )
+
+
+def note_batching(target: Target, error: BaseException) -> None:
+    """Point to `BlackBox` if `error`, at the start of a run, came out of a plain function."""
+    fn = target.log_likelihood
+    is_function = inspect.isroutine(fn) or isinstance(fn, functools.partial)
+    frames = traceback.walk_tb(error.__traceback__)
+    called = any(frame.f_code is Target.forward.__code__ for frame, _ in frames)
+    if is_function and called and isinstance(error, Exception):
+        wrapped = "BlackBox(fn)" if target.prior is None else "BlackBox(fn, prior)"
+        error.add_note(
+            "A plain function is given all chains at once, as torch tensors [chain, ...]. If it "
+            f"takes one point, or uses NumPy, pass {wrapped} instead."
+        )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchmc._checks import as_float_tensor
+from torchmc._results.draws import read_weighted
 
 
 def read_values(
@@ -36,12 +37,17 @@ def read_draws(
     draws: Any, priors: Mapping[str, Distribution], limit: int, device: torch.device
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Return at most `limit` values from chains, particles or a dict, and weights that sum to 1."""
-    values = read_values("draws", getattr(draws, "samples", draws), priors, device)
-    first = next(iter(values.values()))
-    weights = getattr(draws, "log_weights", first.new_zeros(len(first))).to(first).softmax(0)
+    if not hasattr(draws, "samples"):
+        draws = read_values("draws", draws, priors, device)
+    pooled, weights = read_weighted(draws)
+    values, weights = read_values("draws", pooled, priors, device), weights.to(device)
     if len(weights) <= limit:
         return values, weights
     # Systematic resampling with a fixed offset; for equal weights it is plain thinning.
-    levels = (torch.arange(limit).to(first) + 0.5) / limit
-    rows, counts = torch.searchsorted(weights.cumsum(0), levels).unique(return_counts=True)
-    return {name: value[rows] for name, value in values.items()}, counts.to(first) / limit
+    sizes = weights.abs().cumsum(0)
+    levels = (torch.arange(limit).to(sizes) + 0.5) / limit * sizes[-1]
+    rows, counts = torch.searchsorted(sizes, levels).unique(return_counts=True)
+    shares = counts * weights[rows].sign()
+    if shares.sum() <= 0:
+        raise ValueError(f"The signs of {limit:,} of the draws cancel out; raise max_draws.")
+    return {name: value[rows] for name, value in values.items()}, shares / shares.sum()

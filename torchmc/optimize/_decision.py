@@ -1,17 +1,16 @@
 """The decision that maximises expected utility over posterior draws."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchmc._box import as_box
 from torchmc._checks import as_float_tensor
-from torchmc._results.chains import Chains
-from torchmc._space import Values, by_name
+from torchmc._results.draws import read_weighted
+from torchmc._space import by_name
 from torchmc.optimize._minimize import minimize
 from torchmc.optimize._problem import Constraints
 from torchmc.optimize._result import MESSAGES, listing
@@ -90,7 +89,7 @@ def decide(
         >>> decide(loss, draws=[1.0, 2.0, 6.0], init=[0.0]).x.round(decimals=6).tolist()
         [3.0]
     """
-    values, weights = _read_draws(draws, log_weights)
+    values, weights = read_weighted(draws, log_weights)
     like = next((v for v in by_name(values).values() if v.is_floating_point()), weights)
 
     def table(x: Tensor) -> Tensor:
@@ -155,40 +154,3 @@ def _starts(init: Any, bounds: Any) -> Tensor:
     box = as_box(bounds, finite=True)
     grid = torch.quasirandom.SobolEngine(len(box.lower)).draw(_NUM_STARTS)
     return box.from_unit(grid + 0.5 / _NUM_STARTS)
-
-
-def _read_draws(draws: Any, log_weights: Any) -> tuple[Values, Tensor]:
-    """Return draws with one leading axis, and their normalised weights in float64."""
-    signs, chained = None, isinstance(draws, Chains)
-    if hasattr(draws, "samples") and not hasattr(draws, "columns"):
-        signs = getattr(draws, "signs", None)
-        log_weights = getattr(draws, "log_weights", None) if log_weights is None else log_weights
-        draws = draws.samples
-
-    def read(part: Any) -> Tensor:
-        tensor = part.detach() if isinstance(part, Tensor) else as_float_tensor("draws", part)
-        return tensor.flatten(0, 1) if chained else torch.atleast_1d(tensor)
-
-    named = isinstance(draws, Mapping) or hasattr(draws, "columns")
-    values = {name: read(draws[name]) for name in draws} if named else read(draws)
-    parts = list(by_name(values).values())
-    lengths = sorted({len(part) for part in parts})
-    if log_weights is None and parts:
-        log_weights = torch.zeros(lengths[0])
-    if len(lengths) != 1 or not lengths[0] or np.shape(log_weights) != (lengths[0],):
-        raise ValueError(
-            f"draws have the lengths {lengths} and log_weights the shape "
-            f"{list(np.shape(log_weights))}; all must have one length, of at least 1."
-        )
-    weights = (
-        as_float_tensor("log_weights", log_weights).to(parts[0].device, torch.float64).softmax(0)
-    )
-    if signs is not None:
-        weights = weights * signs.flatten() / (weights * signs.flatten()).sum()
-    # A particle of zero weight may lie where the utility is not defined.
-    kept = weights != 0
-    if weights.isnan().any() or any(part[kept].isnan().any() for part in parts):
-        raise ValueError("draws or their weights hold NaN; drop those draws.")
-    if isinstance(values, dict):
-        return {name: part[kept] for name, part in values.items()}, weights[kept]
-    return values[kept], weights[kept]
