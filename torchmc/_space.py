@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributions as dist
-from torch.distributions import Distribution, Transform, biject_to, constraints
+from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.transforms import identity_transform
 
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import cast_distribution
+from torchmc._supports import bijection_onto, strictly_within, support_of
 
 Values = Tensor | dict[str, Tensor]
 Prior = Distribution | Mapping[str, Distribution]
@@ -33,13 +34,6 @@ def all_rows(mask: Tensor) -> Tensor:
 def by_name(values: Values) -> dict[str, Tensor]:
     """View values as a dict; a bare tensor is called "x"."""
     return values if isinstance(values, dict) else {UNNAMED: values}
-
-
-def base_constraint(support: constraints.Constraint) -> constraints.Constraint:
-    """Strip the wrappers that only regroup a constraint's axes."""
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
 
 
 @dataclass(frozen=True)
@@ -98,14 +92,15 @@ class Space:
             raise ValueError("The target has no parameters; `init` or the prior is empty.")
 
     def _site(self, name: str, part: Distribution | torch.Size) -> Site:
-        prior, transform, discrete = None, identity_transform, False
+        prior, discrete = None, False
+        transform: Transform = identity_transform
         if isinstance(part, Distribution):
             prior = cast_distribution(part, self.dtype, self.device)
             shape = prior.batch_shape + prior.event_shape
             try:
                 discrete = prior.support.is_discrete
-                if not discrete and base_constraint(prior.support) is not constraints.real:
-                    transform = biject_to(prior.support)
+                if not discrete:
+                    transform = bijection_onto(prior)
             except (NotImplementedError, AttributeError) as error:
                 raise ValueError(
                     f"torch has no map from real vectors onto the support of {name!r}, a "
@@ -150,7 +145,7 @@ class Space:
             if site.prior is None:
                 continue
             if site.discrete or site.transform is not identity_transform:
-                inside = inside & strictly_inside(site.prior.support, value)
+                inside = inside & strictly_within(site.prior, value)
             total = total + sum_rows(site.prior.log_prob(value))
             if jacobian and site.transform is not identity_transform:
                 total = total + sum_rows(site.transform.log_abs_det_jacobian(free, value))
@@ -192,12 +187,14 @@ class Space:
 
     def _check_inside(self, argument: str, parts: dict[str, Tensor], position: Tensor) -> None:
         for name, site in self.sites.items():
-            support = constraints.real if site.prior is None else site.prior.support
+            support = constraints.real if site.prior is None else support_of(site.prior)
             value = parts[name]
-            if not (strictly_inside(support, value).all() and site.free(position).isfinite().all()):
+            inside = site.prior is None or strictly_within(site.prior, value).all()
+            if not (inside and site.free(position).isfinite().all()):
                 raise ValueError(
                     f"{argument} gives {name!r} the value {value.squeeze(0).tolist()}, which has "
-                    f"zero density: it must be finite and strictly inside {support}."
+                    f"zero density: it must be finite and strictly inside its prior's support, "
+                    f"{support}."
                 )
 
     def describe(self, position: Tensor) -> str:
@@ -207,14 +204,3 @@ class Space:
             f"{name}={value.tolist() if value.numel() <= 20 else value}"
             for name, value in values.items()
         )
-
-
-def strictly_inside(support: Any, value: Tensor) -> Tensor:
-    """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
-    inside = all_rows(support.check(value)) & all_rows(value.isfinite())
-    if not support.is_discrete:
-        for side in ("lower_bound", "upper_bound"):
-            bound = getattr(base_constraint(support), side, None)
-            if bound is not None:
-                inside = inside & all_rows(value != bound)
-    return inside

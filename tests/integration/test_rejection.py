@@ -20,7 +20,7 @@ def test_draws_follow_the_target_and_estimate_its_integral():
     draws = mc.rejection_sample(bell, CAUCHY, log_bound=LOG_BOUND, num_samples=5000, seed=0)
     assert draws.samples.shape == (5000,) and "5,000 draws" in repr(draws)
     assert stats.kstest(draws.samples, "norm").pvalue > 1e-3
-    assert stats.kstest(draws.samples, "norm", (0, 1.15)).pvalue < 1e-3
+    assert stats.kstest(draws.samples, stats.norm(0, 1.15).cdf).pvalue < 1e-3
     rate = draws.acceptance_rate
     error = math.sqrt((1 - rate) / (rate * draws.num_evaluations))
     assert abs(draws.log_evidence - math.log(2 * math.pi) / 2) < 4 * error

@@ -78,33 +78,59 @@ def test_is_right_and_efficient(name):
     assert efficiency(chains) > floor
 
 
-def wrong_surrogate():
-    """Fitted to a banana of another width and twist, so that both corrections matter."""
-    other = mc.toys.Banana(3, twist=0.09, variance=110.0)
-    points = other.sample(400, seed=0)
-    return mc.surrogates.ValueRegression().fit(points, 0.6 * other(points))
+def drift_under_a_wrong_surrogate():
+    """Tune on a banana and step exact draws of a thinner one: the largest z-score."""
+    kernel = run(*CASES["banana"][:2], budget=4000).kernel
+    kernel._set_shares(0.1, 0.2, 0.3)
+    assert len(kernel.shear.across) == 1
+    other = mc.toys.Banana(3, twist=0.1).double()
+
+    def evaluate(position, beta):
+        log_density = other(position * torch.tensor([1.0, 1.0, 1.5]))
+        return mc.State(position, log_density, torch.zeros_like(beta), beta)
+
+    start = other.sample(4000) / torch.tensor([1.0, 1.0, 1.5])
+    state = evaluate(start, torch.ones(len(start)).double())
+    for _ in range(8):
+        state, _ = kernel.step(state, evaluate)
+    assert (state.position != start).any(1).double().mean() > 0.9
+    white = unbend(state.position.numpy() * [1.0, 1.0, 1.5])
+    errors = np.concatenate([white, white**2 - 1, white[:, :1] ** 2 * white[:, 1:]], 1)
+    return np.max(np.abs(errors.mean(0)) / stats.sem(errors))
 
 
-def test_a_wrong_surrogate_stays_fixed_and_leaves_the_draws_right():
-    function, init, to_uniform, _ = CASES["banana"]
-    surrogate = wrong_surrogate()
-    chains = run(function, init, mc.KernelHMC(surrogate=surrogate), 16_000)
-    points = chains.samples[0]
-    assert torch.equal(chains.kernel.surrogate.gradient(points), surrogate.gradient(points))
-    assert chains.kernel.num_leaps > 0
-    assert worst_z(to_uniform(chains.samples.numpy())) < Z
+def test_sheared_moves_on_a_wrong_surrogate_leave_the_target_invariant():
+    assert drift_under_a_wrong_surrogate() < Z
 
 
-def test_the_check_fails_without_the_surrogates_ratio(monkeypatch):
+def test_that_check_fails_without_the_surrogates_ratio(monkeypatch):
     travel = kernel_hmc.KernelHMC._travel
 
-    def uncorrected(*arguments):
-        end, correction = travel(*arguments)
-        return end, 0 * correction
+    def uncorrected(kernel, position, *rest):
+        end, correction = travel(kernel, position, *rest)
+        return end, correction * (len(position) < 1000)  # tuning is left intact
 
     monkeypatch.setattr(kernel_hmc.KernelHMC, "_travel", uncorrected)
-    function, init, to_uniform, _ = CASES["kinks"]
-    assert worst_z(to_uniform(run(function, init).samples.numpy())) > Z
+    assert drift_under_a_wrong_surrogate() > Z
+
+
+def fitted_surrogate():
+    points = torch.randn(100, 3)
+    return mc.surrogates.ValueRegression().fit(points, -0.4 * points.square().sum(1))
+
+
+def test_a_fitted_surrogate_stays_fixed():
+    surrogate = fitted_surrogate()
+    chains = run(gaussian, [0.0] * 3, mc.KernelHMC(surrogate=surrogate), 3000)
+    points = chains.samples[0]
+    assert torch.equal(chains.kernel.surrogate.gradient(points), surrogate.gradient(points))
+    assert worst_z(stats.norm.cdf(chains.samples)) < Z
+
+
+def test_an_unused_kernel_shows_its_first_proposal():
+    zeros = torch.zeros(4)
+    proposal = mc.KernelHMC().proposal(mc.State(torch.ones(4, 3), zeros, zeros, zeros + 1))
+    assert proposal.sample().shape == (4, 3)
 
 
 def test_a_useless_surrogate_is_noticed_and_replaced_by_the_walk():
@@ -139,10 +165,23 @@ def test_bad_options_are_refused(options, message):
 
 def test_a_surrogate_of_another_dimension_is_refused():
     with pytest.raises(ValueError, match="fitted in 3 dimensions"):
-        run(gaussian, [0.0] * 2, mc.KernelHMC(surrogate=wrong_surrogate()))
+        run(gaussian, [0.0] * 2, mc.KernelHMC(surrogate=fitted_surrogate()))
 
 
 @pytest.mark.parametrize("kernel", [None, mc.RandomWalk(), mc.AdaptiveMetropolis()], ids=str)
 def test_too_many_parameters_are_refused_at_once(kernel):
     with pytest.raises(MemoryError, match="HMC or MALA"):
         run(gaussian, np.zeros(1_000_000), kernel)
+
+
+def test_warm_up_runs_on_while_the_chains_are_still_climbing():
+    calls = 0
+
+    def rising(x):
+        """Stands for chains that keep finding better regions: the level rises for 1,500 calls."""
+        nonlocal calls
+        calls += len(x)
+        return gaussian(x) + min(calls, 1500) / 20
+
+    kept = run(rising, [0.0] * 3, budget=4800).samples[..., 0].numel()
+    assert 2400 - 16 <= kept < 3400

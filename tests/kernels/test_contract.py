@@ -82,6 +82,8 @@ def test_tuning_survives_a_file(name):
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
 def test_a_step_stays_on_its_device_and_reads_no_value(name):
+    if name == "independent" and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot draw gamma variates on the meta device")
     kernel, density, state = zoo.tuned(name, 8, device="meta")
     assert all(tensor.is_meta for tensor in tensors_in(kernel.step(state, density)))
 

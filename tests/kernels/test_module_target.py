@@ -60,7 +60,7 @@ def test_integers_are_measurements_or_indices_as_the_module_needs(form):
 def test_a_recurrent_module_runs_chain_by_chain():
     lstm = nn.LSTM(2, 1)
     target = mc.ModuleTarget(lstm, X, lambda output: gaussian(output[0]), vectorized=False)
-    assert zoo.run(target, mc.MALA(), num_chains=2, num_warmup=10, num_samples=10).accepted.any()
+    assert zoo.run(target, mc.MALA(), num_chains=2, num_warmup=50, num_samples=20).accepted.any()
 
 
 @pytest.mark.parametrize(

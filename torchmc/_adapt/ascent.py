@@ -9,7 +9,9 @@ from torchmc._adapt.stragglers import regroup
 from torchmc._state import Evaluate, Info, State, map_state, select, take
 from torchmc._stateful import Stateful
 
+# Trial steps as multiples of Newton's, and the share of the trust region that each may use.
 _LENGTHS = (0.03, 0.25, 1.0, 2.0, 5.0)
+_SHARES = (0.03, 0.2, 0.45, 0.7, 1.0)
 
 
 class Ascent(Stateful):
@@ -22,6 +24,7 @@ class Ascent(Stateful):
     """
 
     basis: Tensor
+    radius: Tensor
     centre: Tensor
     height: float
     steepness: float
@@ -37,7 +40,7 @@ class Ascent(Stateful):
         super().__init__()
         self.span = 3.0 if noisy else 1.0
         empty = state.position.new_zeros(0, dtype=torch.float64)
-        names = ("basis", "centre", "queue", "values", "last_centre", "last_gradient")
+        names = ("basis", "radius", "centre", "queue", "values", "last_centre", "last_gradient")
         self._keep(
             **dict.fromkeys(names, empty),
             height=0.0,
@@ -50,6 +53,8 @@ class Ascent(Stateful):
     def begin(self, state: State, scales: Tensor) -> None:
         self.basis = scales.double().diag()
         self._plan_probes(state)
+        # Many coordinates are logs, and a solver can hang on a rate that is a million times off.
+        self.radius = (3 * scales.double()).maximum(0.5 * self.centre.abs()).clamp(min=2.0)
 
     def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
         """Spend one evaluation per chain, on as many iterations as that allows."""
@@ -80,7 +85,9 @@ class Ascent(Stateful):
         self.done = self.done or self.idle >= (8 if steep else 3)
         if steep and self.idle == 2:  # the learned directions mislead, so go back to the axes
             self.basis, self.last_centre = self.basis.norm(dim=1).diag(), self.centre[:0]
+        before = self.centre
         self._plan_probes(state)
+        self.radius = self.radius.maximum(2 * (self.centre - before).abs())
 
     def _plan_probes(self, state: State) -> None:
         height, leader = state.log_prob.max(0)
@@ -111,7 +118,9 @@ class Ascent(Stateful):
         minor = (newton.square() < 0.05 * newton.square().max()) | (curvature < 1 / 16)
         steps = newton.new_tensor(_LENGTHS)[:, None] * newton
         steps = torch.cat([steps, torch.where(minor, steps[1:].clamp(-1.5, 1.5), steps[1:])])
-        self.queue = self.centre + steps @ self.basis.T
+        steps = steps @ self.basis.T
+        allowed = steps.new_tensor(_SHARES + _SHARES[1:]) / (steps / self.radius).abs().amax(1)
+        self.queue = self.centre + steps * allowed.clamp(max=1)[:, None]
         self.values, self.probing = self.values[:0], False
 
     def _learn(self, step: Tensor, change: Tensor) -> None:

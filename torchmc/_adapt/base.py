@@ -57,6 +57,10 @@ class Adapter(Stateful):
     def refit(self, kernel: Any, population: State) -> None:
         """Retune to an equally weighted population from the current, perhaps tempered, target."""
 
+    def still_arriving(self, state: State) -> bool:
+        """Whether the chains were still finding the typical set as warm-up ran out."""
+        return False
+
     def finish(self, kernel: Any, state: State) -> None:
         """Fix the final tuning, without evaluating the target."""
 

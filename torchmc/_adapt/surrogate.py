@@ -27,6 +27,11 @@ def history_size(dim: int) -> int:
     return max(6000, 2 * quadratic_size(dim))
 
 
+def _drift(dim: int) -> float:
+    """A change in the typical log density that is more than chance."""
+    return 1 + math.sqrt(dim) / 2
+
+
 class SurrogateAdapter(WalkAdapter):
     """Runs adaptive Metropolis until a first fit is possible, and then refits at growing gaps.
 
@@ -159,7 +164,7 @@ class SurrogateAdapter(WalkAdapter):
         count, dim = len(state.position), len(kernel.mass_root)
         seen, level, spread = self.evaluated.total, self.level, self.spread
         self._fit(kernel, state, max(count, min(seen - self.last_fit, 1000) // 2, 10), final=final)
-        self.calm = 0 if abs(self.level - level) > 1 + math.sqrt(dim) / 2 else self.calm + 1
+        self.calm = 0 if abs(self.level - level) > _drift(dim) else self.calm + 1
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
         growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
         self.last_fit = seen
@@ -221,6 +226,13 @@ class SurrogateAdapter(WalkAdapter):
         kernel.reach.mul_(2).clamp_(max=1.0)
         kernel._set_shares(0.5 if self.scores.walk_is_better else 0.05, 0.02, 0.02)
         self.scores.fade()
+
+    def still_arriving(self, state: State) -> bool:
+        if not self.last_fit:
+            return False
+        level = self.visited.latest(state.beta[0], max(len(state.position), 100))[1].median()
+        rise = level.item() - self.bias - self.level
+        return not self.calm or rise > _drift(state.position.shape[1])
 
     def finish(self, kernel: Any, state: State) -> None:
         if self.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":

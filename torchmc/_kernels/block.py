@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from torchmc._distributions import map_tensors
-from torchmc._kernels.constrained import support_of
-from torchmc._space import UNNAMED, Space, base_constraint
+from torchmc._space import UNNAMED, Space
 from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
+from torchmc._supports import base_constraint, support_of
 from torchmc._targets.density import gradient_of
 
 _GRADIENTS = (PRIOR_GRAD, LIKELIHOOD_GRAD)

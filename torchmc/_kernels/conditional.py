@@ -20,6 +20,8 @@ class Conditional(MetropolisHastings):
     accepted, and an inexact one, as under noise or tempering, still gives the right target.
     """
 
+    _recorded_as = "function"
+
     def __init__(self, fn: Callable[[Any], Any], block: Block) -> None:
         super().__init__()
         self.fn, self.block = fn, block

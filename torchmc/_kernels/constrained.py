@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import (
-    ComposeTransform,
     Distribution,
-    Independent,
-    TransformedDistribution,
     constraints,
 )
 
 from torchmc._distributions import map_tensors
-from torchmc._space import Site, Space, strictly_inside
+from torchmc._space import Site, Space
+from torchmc._supports import strictly_within, support_of, within
 
 
 def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,15 +25,7 @@ def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
     free = site.transform.inv(value).reshape(len(value), -1)
     if site.prior is None:
         return free
-    return torch.where(strictly_inside(support_of(site.prior), value)[:, None], free, math.nan)
-
-
-def support_of(distribution: Distribution) -> constraints.Constraint:
-    """The support of `distribution`; all real numbers if it declares none."""
-    with suppress(NotImplementedError):
-        if (support := distribution.support) is not None and not constraints.is_dependent(support):
-            return support
-    return constraints.independent(constraints.real, len(distribution.event_shape))
+    return torch.where(strictly_within(site.prior, value)[:, None], free, math.nan)
 
 
 def joint_log_prob(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tensor:
@@ -47,15 +36,7 @@ def joint_log_prob(distribution: Distribution, value: Tensor, lead: torch.Size) 
     if distribution._validate_args:
         distribution = map_tensors(distribution, Tensor.detach, validate=False)
     total = distribution.log_prob(value).reshape(*lead, -1).sum(-1)
-    # A transformed distribution declares the range of its last transform, which may be too wide.
-    while True:
-        inside = support_of(distribution).check(value).reshape(*lead, -1).all(-1)
-        total = torch.where(inside, total, -math.inf)
-        if isinstance(distribution, TransformedDistribution):
-            value = ComposeTransform(distribution.transforms).inv(value)
-        elif not isinstance(distribution, Independent):
-            return total
-        distribution = distribution.base_dist
+    return torch.where(within(distribution, value, lead), total, -math.inf)
 
 
 def conform(distribution: Any, name: str, site: Site, shape: tuple[int, ...]) -> Distribution:

@@ -73,9 +73,9 @@ class HMC(GradientKernel):
 
     def _launch(self, state: State) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Draw momenta and step sizes, kick by half a step and drift by a whole one."""
+        jitter = torch.rand_like(state.beta)[:, None]
         # torch draws single-precision normals several times faster, and 1e-7 is accurate enough.
         momentum = torch.randn_like(state.position, dtype=torch.float32).to(state.position)
-        jitter = torch.rand_like(state.beta)[:, None]
         step = self.step_size * torch.minimum(0.5 + jitter, 10 * jitter)
         kinetic = 0.5 * momentum.square().sum(1)
         momentum = self._kick(momentum, 0.5 * step, state.grad)

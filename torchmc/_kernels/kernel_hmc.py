@@ -45,6 +45,7 @@ class KernelHMC(AdaptiveMetropolis):
     """
 
     _pieces = ("_leapfrog",)
+    _frozen = False
     mass_root: Tensor
     leap: Tensor
     reach: Tensor
@@ -103,6 +104,7 @@ class KernelHMC(AdaptiveMetropolis):
 
     def proposal(self, state: State) -> dist.Distribution:
         """The random walk until the first fit; then the momenta of one move, `[C, segments, D]`."""
+        self._setup_if_new(state)
         if not (self.num_leaps or self.plain):
             return super().proposal(state)
         count, dim = state.position.shape

@@ -68,7 +68,7 @@ class Run:
     @property
     def planned_steps(self) -> int:
         """The length of a run that has no budget; it drops if warm-up ends early."""
-        warmup = self.plan.num_warmup if self.sampler.warming_up else self.sampler.warmup_steps
+        warmup = self.sampler.num_warmup if self.sampler.warming_up else self.sampler.warmup_steps
         return warmup + self.plan.thin * (self.plan.num_samples or 0)
 
     def is_finished(self) -> bool:

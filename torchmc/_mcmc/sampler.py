@@ -6,6 +6,7 @@ import math
 import torch
 
 from torchmc._adapt.base import Phase
+from torchmc._adapt.leash import Leash
 from torchmc._adapt.noise import NoiseGauge
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.kernel_hmc import KernelHMC
@@ -34,14 +35,16 @@ class Sampler(Stateful):
     """Steps a bound kernel, adapting it during warm-up and no longer.
 
     Args:
-        num_warmup: The most warm-up steps.
-        flexible: Whether the adapter may end warm-up sooner.
+        num_warmup: The planned number of warm-up steps.
+        flexible: Whether the adapter may end warm-up sooner, or once double it.
         warmup_evaluations: If given, warm-up also ends before the count of evaluations passes it.
         compile: True, False or "auto".
     """
 
     warming_up: bool
     warmup_steps: int
+    num_warmup: int
+    doubled: bool
 
     def __init__(
         self,
@@ -56,15 +59,16 @@ class Sampler(Stateful):
     ) -> None:
         super().__init__()
         self.kernel, self.density, self.tally = kernel, density, density.tally
-        self.num_warmup, self.flexible = num_warmup, flexible
-        self.warmup_evaluations = warmup_evaluations
+        self.flexible, self.warmup_evaluations = flexible, warmup_evaluations
         kernel.setup(state)
         self.adapter = kernel._adapter()
         if self.adapter is not None:
             self.adapter.setup(kernel, state)
         self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
+        opaque = density.traits.differentiable is False and density.space.has_prior
+        self.leash = Leash(density.space, state) if opaque else None
         self.compiler = Compiler(kernel, density, compile)
-        self._keep(warming_up=True, warmup_steps=0)
+        self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
         self._finish_if_due(state)
 
     @torch.no_grad()
@@ -97,11 +101,15 @@ class Sampler(Stateful):
         if self.adapter is None:
             return self.kernel.step(state, self.density)
         phase = Phase(progress, self.num_warmup, 0.0 if self.noise is None else self.noise.bias)
-        return self.adapter.step(self.kernel, state, self.density, phase)
+        evaluate = self.density if self.leash is None else self.leash.around(state, self.density)
+        return self.adapter.step(self.kernel, state, evaluate, phase)
 
     def _finish_if_due(self, state: State) -> None:
         due = self.warmup_steps >= self.num_warmup
-        due |= self.flexible and self.adapter is not None and self.adapter.done
+        if self.flexible and self.adapter is not None:
+            if due and not self.doubled and self.adapter.still_arriving(state):
+                due, self.doubled, self.num_warmup = False, True, 2 * self.num_warmup
+            due |= self.adapter.done
         if self.warmup_evaluations is not None:
             after_next = self.tally.num_evaluations + len(state.position) * self.kernel._cost()
             due |= after_next > self.warmup_evaluations

@@ -14,7 +14,7 @@ from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import identity_transform
 
-from torchmc._space import base_constraint
+from torchmc._supports import base_constraint, is_plain_transformed
 
 # Pyro's messages are typed as dicts whose every entry is optional.
 Message = Any
@@ -150,14 +150,6 @@ def beyond_bounds(fn: Any, value: Tensor) -> Tensor | None:
     if lower is None:
         return None if upper is None else value > upper
     return value < lower if upper is None else (value < lower) | (value > upper)
-
-
-def is_plain_transformed(fn: Any) -> bool:
-    """Whether `fn` takes its support from its last transform, and so forgets that of its base."""
-    return (
-        isinstance(fn, dist.TransformedDistribution)
-        and type(fn).support is dist.TransformedDistribution.support
-    )
 
 
 def _any_last(mask: Tensor | None, count: int) -> Tensor | None:

@@ -18,7 +18,8 @@ from torchmc._pyro.run import Choose, Run, replay
 from torchmc._pyro.sites import Message, parameters_of
 from torchmc._pyro.survey import Start, Survey, check_inside, find_moving
 from torchmc._rng import own_stream, seeded
-from torchmc._space import Site, Space, Values, base_constraint, by_name
+from torchmc._space import Site, Space, Values, by_name
+from torchmc._supports import base_constraint
 
 # Maps one row, and whether it runs under vmap, to some tensors.
 RowFunction = Callable[[Tensor, bool], tuple[Tensor, ...]]

@@ -19,7 +19,6 @@ from torchmc._pyro.sites import (
     beyond_bounds,
     bijection,
     is_masked,
-    is_plain_transformed,
     off_the_bounds,
     parameters_of,
     same_support,
@@ -27,6 +26,7 @@ from torchmc._pyro.sites import (
     unwrap,
 )
 from torchmc._pyro.watch import Watch
+from torchmc._supports import is_plain_transformed
 
 
 @dataclass(frozen=True)

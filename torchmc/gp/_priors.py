@@ -13,7 +13,7 @@ from torch.distributions import Distribution, Transform, constraints, transforms
 
 from torchmc._distributions import cast_distribution
 from torchmc._rng import seeded
-from torchmc._space import base_constraint
+from torchmc._supports import base_constraint
 
 # log(length scale ** 2) ~ N(0, variance 5)
 _DEFAULT_LOG_SD = math.sqrt(5) / 2

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int, check_memory
 import torchmc.surrogates._dipoles as dipoles
+from torchmc._checks import check_int, check_memory
 from torchmc.surrogates._cross_validation import Trial, folds
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchmc._checks import check_int
 import torchmc.surrogates._dipoles as dipoles
+from torchmc._checks import check_int
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances

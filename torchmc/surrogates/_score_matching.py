@@ -41,6 +41,7 @@ class ScoreMatching(Surrogate):
         check_choice("covariance", covariance, ("gaussian", "rational_quadratic"))
         shape = check_positive("shape", shape)
         self._shape = None if covariance == "gaussian" else shape
+        self._given_base = base
         self._gaussian_base = check_choice("base", base, ("flat", "gaussian")) == "gaussian"
         self._whiten = bool(whiten)
         self._keep(bandwidth=self._given_bandwidth, ridge=self._given_ridge)

@@ -1,0 +1,74 @@
+"""Where a distribution really has its mass, which torch does not always declare."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions import ComposeTransform, Distribution, Transform, biject_to, constraints
+from torch.distributions.transforms import identity_transform
+
+
+def base_constraint(support: constraints.Constraint) -> constraints.Constraint:
+    """Strip the wrappers that only regroup a constraint's axes."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
+def is_plain_transformed(fn: Any) -> bool:
+    """Whether `fn` takes its support from its last transform, and so forgets that of its base."""
+    return (
+        isinstance(fn, dist.TransformedDistribution)
+        and type(fn).support is dist.TransformedDistribution.support
+    )
+
+
+def support_of(distribution: Distribution) -> constraints.Constraint:
+    """The declared support; all real numbers if there is none, and one turn for an angle."""
+    if isinstance(distribution, dist.VonMises):
+        return constraints.interval(-math.pi, math.pi)
+    with suppress(NotImplementedError):
+        if (support := distribution.support) is not None and not constraints.is_dependent(support):
+            return support
+    return constraints.independent(constraints.real, len(distribution.event_shape))
+
+
+def bijection_onto(distribution: Any) -> Transform:
+    """A map from real numbers onto the support; NotImplementedError if there is none."""
+    while isinstance(distribution, dist.Independent):
+        distribution = distribution.base_dist
+    if is_plain_transformed(distribution) and all(t.bijective for t in distribution.transforms):
+        return ComposeTransform([bijection_onto(distribution.base_dist), *distribution.transforms])
+    if not isinstance(distribution.support, constraints.Constraint):
+        raise NotImplementedError
+    support = support_of(distribution)
+    return (
+        identity_transform if base_constraint(support) is constraints.real else biject_to(support)
+    )
+
+
+def within(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tensor:
+    """Whether `value` lies in the support and in that of every base, for each entry of `lead`."""
+    inside = support_of(distribution).check(value).reshape(*lead, -1).all(-1)
+    if isinstance(distribution, dist.Independent):
+        return inside & within(distribution.base_dist, value, lead)
+    if isinstance(distribution, dist.TransformedDistribution) and is_plain_transformed(
+        distribution
+    ):
+        value = ComposeTransform(distribution.transforms).inv(value)
+        return inside & within(distribution.base_dist, value, lead)
+    return inside
+
+
+def strictly_within(distribution: Distribution, value: Tensor) -> Tensor:
+    """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
+    support, clear = support_of(distribution), value.isfinite()
+    if not support.is_discrete:
+        for side in ("lower_bound", "upper_bound"):
+            bound = getattr(base_constraint(support), side, None)
+            if bound is not None:
+                clear = clear & (value != bound)
+    return within(distribution, value, value.shape[:1]) & clear.reshape(len(value), -1).all(1)
