@@ -61,6 +61,7 @@ def glass_lengths(count):
 
 
 def cost(quick):
+    """Run with OMP_NUM_THREADS=1: on few cores the peer's two BLAS libraries slow each other."""
     inputs, labels = mc.gp.load_glass(whiten=True)
     lengths, repeats = glass_lengths(2 if quick else 32), 1 if quick else 5
     signs, rng = 2.0 * labels.numpy() - 1, np.random.default_rng(0)

@@ -48,3 +48,11 @@ def test_a_banana_becomes_as_thin_as_its_ridge():
 def test_a_gaussian_is_left_alone():
     gaussian = mc.toys.Gaussian(8)
     assert len(fitted(gaussian.sample(200), gaussian).across) == 0
+
+
+def test_a_good_map_survives_a_search_that_misses(monkeypatch):
+    banana = mc.toys.Banana(4, twist=0.1)
+    shear = fitted(banana.sample(500), banana)
+    monkeypatch.setattr("torchmc._adapt.shear._find_parabola", lambda *_: None)
+    shear.fit(banana.sample(500), torch.func.grad(lambda x: banana(x).sum()))
+    assert len(shear.across) == 1

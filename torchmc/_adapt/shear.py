@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from scipy import optimize
 from torch import Tensor
 
 from torchmc._adapt.covariance import shrunk_covariance
@@ -44,6 +46,13 @@ class Shear(Stateful):
         return torch.addmm(slopes, slopes.mm(self.across.t()) * lengths, self.along.t(), alpha=2)
 
     def fit(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
+        """Fit afresh, but keep the old map if it does better: the search can miss."""
+        old, before = (self.along, self.offsets, self.across), self._stiffness(cloud, real_gradient)
+        self._search(cloud, real_gradient)
+        if before < self._stiffness(cloud, real_gradient):
+            self.along, self.offsets, self.across = old
+
+    def _search(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
         """Add parabolas for as long as each makes the density at `cloud` clearly more Gaussian."""
         self.along, self.offsets, self.across = cloud[:0].T, cloud[:0, 0], cloud[:0]
         count, dim = cloud.shape
@@ -98,16 +107,16 @@ def _find_parabola(points: Tensor, along: Tensor, across: Tensor) -> tuple[Tenso
     directions, _, explained = regress(directions)
     if not explained.max() > 0.2:
         return None
-    best = directions[:, explained.argmax(), None].clone().requires_grad_()
-    optimizer = torch.optim.LBFGS([best], max_iter=25, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
-        value = (1 + 1e-12 - regress(best)[2].sum()).log()
-        (best.grad,) = torch.autograd.grad(value, best)
-        return value
+    @torch.enable_grad()
+    def loss(guess: np.ndarray) -> tuple[float, np.ndarray]:
+        leaf = root.new_tensor(guess).requires_grad_()
+        value = (1 + 1e-12 - regress(leaf[:, None])[2].sum()).log()
+        return value.item(), torch.autograd.grad(value, leaf)[0].cpu().numpy()
 
-    optimizer.step(loss)
-    direction, coefficients, _ = regress(best.detach())
+    start = directions[:, explained.argmax()].cpu().numpy()
+    best = optimize.minimize(loss, start, jac=True, method="BFGS", options={"maxiter": 30}).x
+    direction, coefficients, _ = regress(root.new_tensor(best)[:, None])
     return torch.linalg.solve_triangular(root, direction, upper=True)[:, 0], coefficients[
         :, 0
     ] @ root

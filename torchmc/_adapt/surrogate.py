@@ -51,10 +51,12 @@ class SurrogateAdapter(WalkAdapter):
     last_fit: int
     next_fit: int
     followed: int
+    exact: bool
 
     def __init__(self, *, noisy: bool) -> None:
         super().__init__(dense=True, noisy=noisy)
         self._keep(level=-math.inf, calm=0, settled=0, bias=0.0, last_fit=0, next_fit=0, followed=0)
+        self._keep(exact=False)
 
     def setup(self, kernel: Any, state: State) -> None:
         super().setup(kernel, state)
@@ -81,7 +83,8 @@ class SurrogateAdapter(WalkAdapter):
             if self._can_fit(kernel, phase.progress):
                 self._retune(kernel, new, final=False)
         elif seen >= self.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
-            enough = self._is_exact(kernel, new) or self._has_learned_enough(seen, planned)
+            self.exact = self._is_exact(kernel, new)
+            enough = self.exact or self._has_learned_enough(seen, planned)
             self.done = enough and seen >= 0.2 * planned
             self._retune(kernel, new, final=self.done)
         return new, info
@@ -244,7 +247,7 @@ class SurrogateAdapter(WalkAdapter):
 
     def _guard(self, kernel: Any) -> None:
         """Share out the moves that rescue a stuck chain, in proportion to the fit's faults."""
-        guard = min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
+        guard = 0.1 if self.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
         if self.scores.walk_is_better:
             kernel._set_shares(0.9, 0.01, 0.01)
         else:

@@ -1,6 +1,7 @@
 """Weighted ridge regression that grows by blocks of features and scores by leaving one out."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class LeastSquares:
         return cls(root, basis, inverse, root * values)
 
     def solve(self) -> Solution:
-        projection, residual, leverage = self._project()
+        projection, residual, leverage = self._projected
         error = self._errors(residual[:, None], leverage[:, None])
         return Solution(self.to_features @ projection, error.item())
 
@@ -65,7 +66,7 @@ class LeastSquares:
     def solve_with(self, features: Tensor) -> Solution:
         """Add `features` `[N, M]` under the ridge penalty that predicts best."""
         basis, to_features, spectrum = self._new_directions(features)
-        projection, residual, leverage = self._project()
+        projection, residual, leverage = self._projected
         ridges = torch.logspace(-22 if features.shape[1] <= _FEW else -12, 1, 27).to(basis)
         shrink = spectrum[:, None] / (spectrum[:, None] + ridges)
         weights = (basis.T @ residual)[:, None] * shrink
@@ -78,7 +79,8 @@ class LeastSquares:
         coefficients[: len(self.to_features)] += self.to_features @ projection
         return Solution(coefficients, errors[best].item())
 
-    def _project(self) -> tuple[Tensor, Tensor, Tensor]:
+    @cached_property
+    def _projected(self) -> tuple[Tensor, Tensor, Tensor]:
         projection = self.basis.T @ self.targets
         leverage = torch.linalg.vector_norm(self.basis, dim=1).square()
         return projection, self.targets - self.basis @ projection, leverage

@@ -100,7 +100,7 @@ class Selection:
             return best
         if self.rank:
             ridge = self._try_ridge(plain, self.rank)
-            if ridge.error < _GOOD_ENOUGH:
+            if ridge.error < 3 * _GOOD_ENOUGH:
                 return ridge
         model = self._search_kernels(plain, rich, best.error)
         best = model if model.beats(best, by=0.03) else best
