@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs.make_format_1 import SETTINGS, fixture_model
+from runs.make_format_1 import SETTINGS, default_model, fixture_model
 from runs.models import Counted, assert_same_chains, gaussian, raiser, run
 from torch import distributions as dist
 from torch import nn
@@ -214,6 +214,15 @@ def test_format_1_still_loads_and_resumes(path):
     longer = run(*fixture_model(), checkpoint=path, resume=True, **{**SETTINGS, "num_samples": 30})
     torch.testing.assert_close(longer.samples["rate"][:, :5], old.samples["rate"])
     assert longer.num_evaluations == 72 and longer.accepted[:, 5:].any()
+
+
+def test_format_1_of_the_default_kernel_resumes_with_its_surrogate(path):
+    shutil.copy(Path(__file__).with_name("format_1_default.pt"), path)
+    old = mc.load(path).samples
+    longer = run(default_model(), None, checkpoint=path, resume=True, max_evaluations=1000, seed=1)
+    torch.testing.assert_close(longer.samples[:, : old.shape[1]], old)
+    # A random walk, or a lost fit, would accept under half of its moves.
+    assert longer.accepted[:, old.shape[1] :].double().mean() > 0.7
 
 
 def test_a_module_with_trainable_weights_runs_in_flat_memory(path):
