@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     num_workers = 2 if quick else 8
-    shapes = [(4, 8)] if quick else [(8, 30), (32, 16), (64, 12)]
+    shapes = [(4, 8)] if quick else [(8, 30), (32, 16), (64, 12), (64, 48)]
     local = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         ProcessPoolExecutor(num_workers) as processes,
@@ -50,11 +50,11 @@ def main():
             Client(cluster) as client,
         ):
             dask = client.get_executor()
-            print(f"| {num_workers} workers | Chains | Seconds | Speed-up | Same draws |")
-            print("|---|--:|--:|--:|---|")
+            print(f"| {num_workers} workers | Chains | Steps | Seconds | Speed-up | Same draws |")
+            print("|---|--:|--:|--:|--:|---|")
             for shape in shapes:
                 serial, expected = timed_run(None, *shape)
-                print(f"| none | {shape[0]} | {serial:.1f} | 1 | |")
+                print(f"| none | {shape[0]} | {shape[1]} | {serial:.1f} | 1 | |")
                 rows = [("threads", threads), ("processes", processes), ("Dask", dask)]
                 if shape == shapes[-1]:
                     rows.append(("Dask, 1 killed", dask))
@@ -65,8 +65,8 @@ def main():
                         threading.Timer(after, os.kill, (victim, signal.SIGKILL)).start()
                     seconds, draws = timed_run(executor, *shape)
                     print(
-                        f"| {name} | {shape[0]} | {seconds:.1f} | {serial / seconds:.1f} "
-                        f"| {'yes' if draws.equal(expected) else 'NO'} |"
+                        f"| {name} | {shape[0]} | {shape[1]} | {seconds:.1f} "
+                        f"| {serial / seconds:.1f} | {'yes' if draws.equal(expected) else 'NO'} |"
                     )
 
 
