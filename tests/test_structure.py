@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_box _checks _distributions _rng _space _state _stateful _supports _weights",
     "_storage _targets diagnostics surrogates toys",
-    "_adapt",
+    "_learn",
     "_kernels _results",
     "_integration _mcmc _smc optimize",
     "_pyro demo gp plot",

@@ -3,7 +3,7 @@
 import torch
 
 import torchmc as mc
-from torchmc._adapt.shear import Shear
+from torchmc._learn.shear import Shear
 
 
 def fitted(cloud, log_density):
@@ -53,6 +53,6 @@ def test_a_gaussian_is_left_alone():
 def test_a_good_map_survives_a_search_that_misses(monkeypatch):
     banana = mc.toys.Banana(4, twist=0.1)
     shear = fitted(banana.sample(500), banana)
-    monkeypatch.setattr("torchmc._adapt.shear._find_parabola", lambda *_: None)
+    monkeypatch.setattr("torchmc._learn.shear._find_parabola", lambda *_: None)
     shear.fit(banana.sample(500), torch.func.grad(lambda x: banana(x).sum()))
     assert len(shear.across) == 1

@@ -121,7 +121,7 @@ def test_without_a_checkpoint_the_exceptions_draws_can_be_saved_and_resumed(fail
 
 
 def test_an_interrupt_that_leaves_the_tuning_half_updated_is_undone(tmp_path, monkeypatch):
-    from torchmc._adapt.covariance import RunningMoments
+    from torchmc._learn.covariance import RunningMoments
 
     def torn(self, position, gain):
         self.mean.add_(100.0)

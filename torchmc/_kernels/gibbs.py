@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmc._adapt.base import Adapter, Phase
 from torchmc._checks import check_choice
-from torchmc._kernels.base import Kernel
+from torchmc._kernels.base import Adapter, Kernel, Phase
 from torchmc._kernels.block import Block, BlockEvaluate
 from torchmc._kernels.conditional import Conditional
 from torchmc._state import CONTEXT, Evaluate, Info, State
@@ -146,7 +145,7 @@ class Gibbs(Kernel):
         )
 
 
-class GibbsAdapter(Adapter):
+class GibbsAdapter(Adapter[Gibbs]):
     """Passes each call on to the adapters of the blocks that have one, keyed by position."""
 
     def __init__(self, adapters: Mapping[str, Adapter]) -> None:

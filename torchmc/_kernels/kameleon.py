@@ -1,27 +1,26 @@
 """Kameleon: a random walk whose covariance follows the local shape of earlier draws."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
-from torchmc._adapt.base import Adapter
-from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
-from torchmc._adapt.kameleon import KameleonAdapter
-from torchmc._adapt.scale_search import guess_scales
 from torchmc._checks import as_float_tensor, check_choice, check_int, check_positive
-from torchmc._kernels.metropolis import MetropolisHastings
-from torchmc._state import State
+from torchmc._kernels.base import Adapter, Phase
+from torchmc._kernels.walk import Walk, WalkAdapter
+from torchmc._learn.covariance import cholesky_or, shrunk_covariance
+from torchmc._state import Evaluate, Info, State, shift_ratio
 from torchmc.surrogates._points import distinct, spread, typical_distances
 from torchmc.surrogates._radial import Radial, square_distances
 
 # The automatic exploration, as a fraction of a typical step.
 _EXPLORATION = 0.2
+# The fractions of warm-up at which the points are renewed. The rest settles the scale.
+_REFITS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
-class Kameleon(MetropolisHastings):
+class Kameleon(Walk):
     """Kernel adaptive Metropolis-Hastings (Sejdinovic et al.).
 
     With points `z` from the chains' history, let row a of `M(x)` be `2 grad_x k(x, z_a)`, less the
@@ -47,9 +46,7 @@ class Kameleon(MetropolisHastings):
         >>> chains = sample(toys.Banana(), Kameleon())
     """
 
-    # The tuned size of a step and the running shape of the target, as in AdaptiveMetropolis.
-    scale: Tensor
-    scale_tril: Tensor
+    _symmetric = False
     # x = _origin + _frame @ u, and `_centers` holds the points' u in units of the bandwidth.
     _origin: Tensor
     _frame: Tensor
@@ -96,12 +93,11 @@ class Kameleon(MetropolisHastings):
         return self._origin + self._bandwidth * self._centers @ self._frame.T
 
     def setup(self, state: State) -> None:
+        super().setup(state)
         position = state.position
         dim = position.shape[1]
         eye = torch.eye(dim, dtype=torch.float64, device=position.device)
         self._keep(
-            scale=position.new_full((), 2.38 / math.sqrt(dim)),
-            scale_tril=torch.diag(guess_scales(position)),
             _origin=eye.new_zeros(dim),
             _frame=eye,
             _unframe=eye.clone(),
@@ -152,8 +148,7 @@ class Kameleon(MetropolisHastings):
     def proposal(self, state: State) -> Distribution:
         position = state.position
         if not len(self._centers):
-            tril = self.scale * self.scale_tril
-            return MultivariateNormal(position, scale_tril=tril, validate_args=False)
+            return super().proposal(state)
         step = self.scale.double()
         scale = self._given_scale or step * self._gain
         exploration = self._given_exploration or _EXPLORATION * (1.0 if self._given_scale else step)
@@ -170,3 +165,72 @@ class Kameleon(MetropolisHastings):
         if fixed and self._given_scale is not None:
             return None
         return KameleonAdapter(fixed=fixed, noisy=self._noisy)
+
+
+class KameleonAdapter(WalkAdapter[Kameleon]):
+    """Adaptive Metropolis, beside a reservoir of past states that becomes the kernel's points.
+
+    Args:
+        fixed: Whether the user gave the points, so that only the scale is left to tune.
+        noisy: Whether the target's values are estimates.
+    """
+
+    reservoir: Tensor
+    noise_bias: float
+    num_seen: int
+    num_refits: int
+    num_followed: int
+
+    def __init__(self, *, fixed: bool, noisy: bool) -> None:
+        super().__init__(dense=True, noisy=noisy)
+        self.fixed = fixed
+
+    def setup(self, kernel: Kameleon, state: State) -> None:
+        super().setup(kernel, state)
+        reservoir = state.position[:1].repeat(kernel.num_points, 1)
+        self._keep(reservoir=reservoir, noise_bias=0.0, num_seen=0, num_refits=0, num_followed=0)
+
+    def step(
+        self, kernel: Kameleon, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
+        self.noise_bias = phase.noise_bias
+        if self.fixed:
+            return Adapter.step(self, kernel, state, evaluate, phase)
+        new, info = super().step(kernel, state, evaluate, phase)
+        if not self.searching:
+            self._remember(new.position)
+            due = sum(phase.progress >= start for start in _REFITS)
+            if due > self.num_refits:
+                self.num_refits = due
+                kernel._set_points(self.reservoir)
+                self.control.count = min(self.control.count, 100)
+        return new, info
+
+    def update(self, kernel: Kameleon, old: State, new: State, info: Info) -> None:
+        if kernel._given_scale is None or not len(kernel._centers):
+            super().update(kernel, old, new, info)
+
+    def refit(self, kernel: Kameleon, population: State) -> None:
+        super().refit(kernel, population)
+        if not self.fixed:
+            points = population.position
+            kernel._set_points(points[spread(len(points), kernel.num_points, points.device)])
+
+    def follow(self, kernel: Kameleon, old: State, new: State, info: Info) -> None:
+        self.update(kernel, old, new, shift_ratio(info, self.noise_bias))
+        if self.fixed:
+            return
+        self._remember(new.position)
+        self.num_followed += 1
+        self.moments.update(new.position, 2 / (self.num_seen + 30 + 10 * len(kernel.scale_tril)))
+        if torch.rand(()) < 0.1 * self.num_followed**-0.25:
+            self._set_shape(kernel, self.moments.covariance)
+            kernel._set_points(self.reservoir)
+
+    def _remember(self, position: Tensor) -> None:
+        """Replace slots at a rate that weights step t by t, and so forgets the start."""
+        self.num_seen += 1
+        slots = self.reservoir
+        replaced = torch.rand_like(slots[:, :1]) < 2 / (self.num_seen + 1)
+        chains = torch.randint(len(position), (len(slots),), device=slots.device)
+        self.reservoir = torch.where(replaced, position[chains], slots)

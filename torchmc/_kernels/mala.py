@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
-from torchmc._adapt.base import Adapter
-from torchmc._adapt.gradient import GradientAdapter
-from torchmc._adapt.metric import apply, apply_transposed
-from torchmc._kernels.gradient import GradientKernel
+from torchmc._kernels.base import Adapter
+from torchmc._kernels.gradient import GradientAdapter, GradientKernel
 from torchmc._kernels.metropolis import Move
+from torchmc._learn.metric import apply, apply_transposed
 from torchmc._state import Evaluate, State
 
 

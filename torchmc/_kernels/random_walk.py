@@ -3,20 +3,15 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch import distributions as dist
 
-from torchmc._adapt.base import Adapter
-from torchmc._adapt.scale_search import guess_scales
-from torchmc._adapt.walk import WalkAdapter, check_walk_size
 from torchmc._checks import as_float_tensor, check_choice
-from torchmc._kernels.metropolis import MetropolisHastings
+from torchmc._kernels.base import Adapter
+from torchmc._kernels.walk import Walk, WalkAdapter
 from torchmc._state import State
-from torchmc._targets.density import Traits
 
 
-class RandomWalk(MetropolisHastings):
+class RandomWalk(Walk):
     """Random-walk Metropolis: `y = x + step_size * noise`.
 
     Args:
@@ -28,10 +23,6 @@ class RandomWalk(MetropolisHastings):
         >>> chains = sample(target, RandomWalk(step_size=0.5), init=[0.0, 0.0])
     """
 
-    _symmetric = True
-    scale: Tensor
-    scale_tril: Tensor
-
     def __init__(self, *, step_size: Any = None, step_distribution: str = "gaussian") -> None:
         super().__init__()
         self.step_distribution = check_choice(
@@ -41,23 +32,18 @@ class RandomWalk(MetropolisHastings):
         if self.step_size is not None and not self.step_size.log().isfinite().all():
             raise ValueError(f"step_size={step_size!r} is out of range; pass positive numbers.")
 
-    def _bind(self, traits: Traits) -> None:
-        super()._bind(traits)
-        check_walk_size(traits.space.dim, traits.space.device)
-
     def setup(self, state: State) -> None:
-        position = state.position
-        dim = position.shape[1]
+        super().setup(state)
         if self.step_size is None:
-            scale, sizes = 2.38 / math.sqrt(dim), guess_scales(position)
-        elif self.step_size.shape in ((), (dim,)):
-            scale, sizes = 1.0, self.step_size.to(position).expand(dim)
-        else:
+            return
+        dim = state.position.shape[1]
+        if self.step_size.shape not in ((), (dim,)):
             raise ValueError(
                 f"step_size has shape {list(self.step_size.shape)}; pass one number, or one for "
                 f"each of the {dim} unconstrained coordinates."
             )
-        self._keep(scale=position.new_full((), scale), scale_tril=torch.diag(sizes))
+        self.scale.fill_(1.0)
+        self.scale_tril = self.step_size.to(state.position).expand(dim).diag()
 
     def proposal(self, state: State) -> dist.Distribution:
         self._setup_if_new(state)

@@ -5,12 +5,11 @@ import math
 
 import torch
 
-from torchmc._adapt.base import Phase
-from torchmc._adapt.leash import Leash
-from torchmc._adapt.noise import NoiseGauge
-from torchmc._kernels.base import Kernel
+from torchmc._kernels.base import Kernel, Phase
 from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._learn.leash import Leash
+from torchmc._learn.noise import NoiseGauge
 from torchmc._mcmc.compiled import Compiler
 from torchmc._state import Info, State, select
 from torchmc._stateful import Stateful

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
-from torchmc._adapt.scale_search import guess_scales
+from torchmc._learn.covariance import cholesky_or, shrunk_covariance
+from torchmc._learn.scale_search import guess_scales
 from torchmc._smc.mixture import Cloud, Mixture, fit_mixture
 from torchmc._weights import log_mean_exp, systematic
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from torchmc._adapt.base import Adapter
-from torchmc._kernels.base import Kernel
+from torchmc._kernels.base import Adapter, Kernel
 from torchmc._state import Evaluate, Info, State, map_state
 
 

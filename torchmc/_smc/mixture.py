@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Gamma
 
-from torchmc._adapt.covariance import cholesky_or
+from torchmc._learn.covariance import cholesky_or
 from torchmc._weights import merge_copies, systematic
 
 _MAX_POINTS = 2000

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._adapt.noise import NoiseGauge
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._learn.noise import NoiseGauge
 from torchmc._smc.evidence import Estimate, EvidenceTracker, bridge, combine
 from torchmc._smc.halves import halves_of
 from torchmc._smc.mixing import MixingGauge

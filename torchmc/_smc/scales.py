@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import distributions as dist
 
-from torchmc._adapt.base import Adapter
-from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
+from torchmc._kernels.base import Adapter
+from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._state import Info, State
 from torchmc._weights import systematic
 

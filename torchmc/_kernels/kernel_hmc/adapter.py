@@ -2,17 +2,17 @@
 
 import math
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchmc._adapt.base import Phase
-from torchmc._adapt.history import History
-from torchmc._adapt.mixture import FULL, WALK, MixtureInfo, Scoreboard
-from torchmc._adapt.rehearsal import tune_trajectories
-from torchmc._adapt.stragglers import regroup
-from torchmc._adapt.walk import WalkAdapter
+from torchmc._kernels.base import Phase
+from torchmc._kernels.kernel_hmc.dynamics import Dynamics
+from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
+from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
+from torchmc._kernels.walk import WalkAdapter
+from torchmc._learn.history import History
+from torchmc._learn.stragglers import regroup
 from torchmc._state import Evaluate, Info, State, select, shift_ratio
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
@@ -32,7 +32,7 @@ def _drift(dim: int) -> float:
     return 1 + math.sqrt(dim) / 2
 
 
-class SurrogateAdapter(WalkAdapter):
+class SurrogateAdapter(WalkAdapter[Dynamics]):
     """Runs adaptive Metropolis until a first fit is possible, and then refits at growing gaps.
 
     Attributes:
@@ -58,7 +58,7 @@ class SurrogateAdapter(WalkAdapter):
         self._keep(level=-math.inf, calm=0, settled=0, bias=0.0, last_fit=0, next_fit=0, followed=0)
         self._keep(exact=False)
 
-    def setup(self, kernel: Any, state: State) -> None:
+    def setup(self, kernel: Dynamics, state: State) -> None:
         super().setup(kernel, state)
         capacity = history_size(len(kernel.mass_root))
         self.evaluated, self.visited = History(state, capacity), History(state, capacity)
@@ -67,7 +67,7 @@ class SurrogateAdapter(WalkAdapter):
         self.scores = Scoreboard(state.position.device)
 
     def step(
-        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+        self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         self.bias = phase.noise_bias
         if self.searching:
@@ -90,7 +90,7 @@ class SurrogateAdapter(WalkAdapter):
         return new, info
 
     def _hamiltonian_step(
-        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+        self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         scouting = self.calm and kernel._learns_values
         push = self._scouting_push(kernel, len(state.position)) if scouting else None
@@ -109,7 +109,7 @@ class SurrogateAdapter(WalkAdapter):
         """Exploring the tails is wasted while the fit still misses the bulk."""
         return max(0.2, 1 - self.scores.miss(self.bias))
 
-    def _scouting_push(self, kernel: Any, count: int) -> Tensor:
+    def _scouting_push(self, kernel: Dynamics, count: int) -> Tensor:
         """Extra momentum that throws some proposals far into the tail of one coordinate.
 
         Where the fit is too low no proposal would go otherwise, so it would never be corrected,
@@ -121,7 +121,7 @@ class SurrogateAdapter(WalkAdapter):
         speed = (chosen < _SCOUT_SHARE * self._daring) * (3 + 2 * speed) * (side - 0.5).sign()
         return speed * axes / axes.norm(dim=1, keepdim=True)
 
-    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
+    def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
         self.evaluated.append(info.proposed)
         self.visited.append(new)
         if not isinstance(info, MixtureInfo):
@@ -137,13 +137,13 @@ class SurrogateAdapter(WalkAdapter):
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
         kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
-    def _can_fit(self, kernel: Any, progress: float) -> bool:
+    def _can_fit(self, kernel: Dynamics, progress: float) -> bool:
         dim = len(kernel.mass_root)
         enough = len(self.visited) >= min(1.3 * quadratic_size(dim), 5 * dim) + 10
         # Values are true wherever they were taken, but draws only once the chains have settled.
         return enough and (kernel._learns_values or progress > 0.3)
 
-    def _is_exact(self, kernel: Any, state: State) -> bool:
+    def _is_exact(self, kernel: Dynamics, state: State) -> bool:
         """Whether the last fit foresaw nearly every value since, as it does for a Gaussian."""
         fresh = self.evaluated.total - self.last_fit
         if not (kernel._learns_values and kernel.surrogate.fitted) or fresh < 100:
@@ -162,7 +162,7 @@ class SurrogateAdapter(WalkAdapter):
             return False
         return 0.4 * self.scores.miss(self.bias) < 0.35 * seen / max(4 * planned - seen, 1)
 
-    def _retune(self, kernel: Any, state: State, *, final: bool) -> None:
+    def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
         """Refit during MCMC, and plan the next fit."""
         count, dim = len(state.position), len(kernel.mass_root)
         seen, level, spread = self.evaluated.total, self.level, self.spread
@@ -182,7 +182,7 @@ class SurrogateAdapter(WalkAdapter):
             )
             self.scores.fade()
 
-    def _fit(self, kernel: Any, state: State, recent: int, *, final: bool) -> None:
+    def _fit(self, kernel: Dynamics, state: State, recent: int, *, final: bool) -> None:
         """Refit the surrogate and tune to it. The last `recent` states set the typical level."""
         beta = state.beta[0]
         self.level = self.visited.latest(beta, recent)[1].median().item() - self.bias
@@ -197,7 +197,7 @@ class SurrogateAdapter(WalkAdapter):
             if moved and kernel.surrogate.fitted and not kernel.plain:
                 tune_trajectories(kernel, cloud)
 
-    def _fit_values(self, kernel: Any, beta: Tensor, *, final: bool) -> Tensor:
+    def _fit_values(self, kernel: Dynamics, beta: Tensor, *, final: bool) -> Tensor:
         """Fit to all evaluations, and return recent typical points."""
         points, values = self.evaluated.latest(beta)
         dim = points.shape[1]
@@ -209,7 +209,7 @@ class SurrogateAdapter(WalkAdapter):
         kernel.surrogate._refit(points, values, self.level, margin=margin)
         return cloud[-max(min(len(cloud) // 2, 1500), 10 * dim + 20) :]
 
-    def _fit_draws(self, kernel: Any, beta: Tensor, num_chains: int) -> Tensor:
+    def _fit_draws(self, kernel: Dynamics, beta: Tensor, num_chains: int) -> Tensor:
         """Fit to the chains' states but for the earliest, and return them."""
         num_steps = max(1, min(3 * self.visited.total // 4, len(self.visited)) // num_chains)
         cloud = self.visited.latest(beta, num_steps * num_chains)[0][:, : len(kernel.mass_root)]
@@ -220,7 +220,7 @@ class SurrogateAdapter(WalkAdapter):
             kernel.surrogate.fit(cloud[by_chain])
         return cloud
 
-    def refit(self, kernel: Any, population: State) -> None:
+    def refit(self, kernel: Dynamics, population: State) -> None:
         super().refit(kernel, population)
         self.stage = "walk"
         self.visited.total = 0
@@ -237,7 +237,7 @@ class SurrogateAdapter(WalkAdapter):
         rise = level.item() - self.bias - self.level
         return not self.calm or rise > _drift(state.position.shape[1])
 
-    def finish(self, kernel: Any, state: State) -> None:
+    def finish(self, kernel: Dynamics, state: State) -> None:
         if self.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
             kernel.num_leaps = 0
             return
@@ -245,7 +245,7 @@ class SurrogateAdapter(WalkAdapter):
             self._retune(kernel, state, final=True)
         self._guard(kernel)
 
-    def _guard(self, kernel: Any) -> None:
+    def _guard(self, kernel: Dynamics) -> None:
         """Share out the moves that rescue a stuck chain, in proportion to the fit's faults."""
         guard = 0.1 if self.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
         if self.scores.walk_is_better:
@@ -253,7 +253,7 @@ class SurrogateAdapter(WalkAdapter):
         else:
             kernel._set_shares(0.04 * guard, 0.06 * guard, 0.15 * guard)
 
-    def follow(self, kernel: Any, old: State, new: State, info: Info) -> None:
+    def follow(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
         self.followed += 1
         self.update(kernel, old, new, shift_ratio(info, self.bias))
         # The chance of a refit falls to zero, which the chain needs to converge, but its sum grows

@@ -1,32 +1,56 @@
-"""Warm-up of a random walk's scale and shape."""
+"""What the random walks share, and the warm-up of their scale and shape."""
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, MultivariateNormal
 
-from torchmc._adapt.ascent import Ascent
-from torchmc._adapt.base import Adapter, Phase
-from torchmc._adapt.covariance import RunningMoments, cholesky_or, shrunk_covariance
-from torchmc._adapt.scale import AcceptanceControl, optimal_acceptance
-from torchmc._adapt.scale_search import ScaleSearch
-from torchmc._adapt.stragglers import regroup
 from torchmc._checks import check_memory
+from torchmc._kernels.base import Adapter, Phase
+from torchmc._kernels.metropolis import MetropolisHastings
+from torchmc._learn.ascent import Ascent
+from torchmc._learn.covariance import RunningMoments, cholesky_or, shrunk_covariance
+from torchmc._learn.scale import AcceptanceControl, optimal_acceptance
+from torchmc._learn.scale_search import ScaleSearch, guess_scales
+from torchmc._learn.stragglers import regroup
 from torchmc._state import CONTEXT, Evaluate, Info, State
+from torchmc._targets.density import Traits
 
 
-def check_walk_size(dim: int, device: torch.device) -> None:
-    """Refuse a walk whose D x D matrices, about eight at a time, cannot fit in memory."""
-    remedy = "Use HMC or MALA, or update blocks with Gibbs."
-    check_memory(f"A random walk in {dim:,} dimensions", 64 * dim**2, device, remedy)
+class Walk(MetropolisHastings):
+    """A kernel that steps by `scale * scale_tril @ noise`, at least until it has learned more."""
+
+    _symmetric = True
+    scale: Tensor
+    scale_tril: Tensor
+
+    def _bind(self, traits: Traits) -> None:
+        super()._bind(traits)
+        dim, remedy = traits.space.dim, "Use HMC or MALA, or update blocks with Gibbs."
+        size = 64 * dim**2  # about eight D x D matrices at a time
+        check_memory(f"A random walk in {dim:,} dimensions", size, traits.space.device, remedy)
+
+    def setup(self, state: State) -> None:
+        position = state.position
+        self._keep(
+            scale=position.new_full((), 2.38 / math.sqrt(position.shape[1])),
+            scale_tril=torch.diag(guess_scales(position)),
+        )
+
+    def proposal(self, state: State) -> Distribution:
+        self._setup_if_new(state)
+        return MultivariateNormal(
+            state.position, scale_tril=self.scale * self.scale_tril, validate_args=False
+        )
 
 
-class WalkAdapter(Adapter):
-    """Tunes a kernel that steps by `scale * scale_tril @ noise`.
+W = TypeVar("W", bound=Walk)
 
-    It finds each coordinate's size, climbs if the start is poor, and then follows the running
-    covariance.
+
+class WalkAdapter(Adapter[W]):
+    """Finds each coordinate's size, climbs if the start is poor, and then follows the covariance.
 
     Args:
         dense: Whether to learn correlations, or only each coordinate's spread.
@@ -41,7 +65,7 @@ class WalkAdapter(Adapter):
         self.dense, self.noisy = dense, noisy
         self._keep(count=0, stage="scales")
 
-    def setup(self, kernel: Any, state: State) -> None:
+    def setup(self, kernel: W, state: State) -> None:
         self.search = ScaleSearch(state, noisy=self.noisy)
         self.ascent = Ascent(state, noisy=self.noisy)
         self.moments = RunningMoments(state.position, kernel.scale_tril)
@@ -52,9 +76,7 @@ class WalkAdapter(Adapter):
         """Whether the chains are still probing, rather than walking."""
         return self.stage != "walk"
 
-    def step(
-        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
-    ) -> tuple[State, Info]:
+    def step(self, kernel: W, state: State, evaluate: Evaluate, phase: Phase) -> tuple[State, Info]:
         if self.searching:
             return self._search_step(kernel, state, evaluate, phase)
         new, info = super().step(kernel, state, evaluate, phase)
@@ -64,7 +86,7 @@ class WalkAdapter(Adapter):
         return new, info
 
     def _search_step(
-        self, kernel: Any, state: State, evaluate: Evaluate, phase: Phase
+        self, kernel: W, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         if self.stage == "scales":
             new, info = self.search.step(state, evaluate)
@@ -82,7 +104,7 @@ class WalkAdapter(Adapter):
             self.moments.restart(new.position, kernel.scale_tril)
         return new, info
 
-    def _track_covariance(self, kernel: Any, state: State, phase: Phase) -> None:
+    def _track_covariance(self, kernel: W, state: State, phase: Phase) -> None:
         self.count += 1
         num_chains, dim = state.position.shape
         # The first half forgets the approach to the typical set quickly; the second averages.
@@ -93,15 +115,15 @@ class WalkAdapter(Adapter):
         if self.count % math.ceil(dim / 10) == 0:
             self._set_shape(kernel, self.moments.covariance)
 
-    def update(self, kernel: Any, old: State, new: State, info: Info) -> None:
+    def update(self, kernel: W, old: State, new: State, info: Info) -> None:
         kernel.scale.mul_(self.control.factor(info.accept_prob))
         if self.noisy:  # a chain held by a lucky estimate accepts nothing, however short the step
             kernel.scale.clamp_(min=old.position.shape[1] ** -2.0)
 
-    def refit(self, kernel: Any, population: State) -> None:
+    def refit(self, kernel: W, population: State) -> None:
         self._set_shape(kernel, shrunk_covariance(population.position))
         self.control.count = min(self.control.count, 10)
 
-    def _set_shape(self, kernel: Any, covariance: Tensor) -> None:
+    def _set_shape(self, kernel: W, covariance: Tensor) -> None:
         shape = covariance if self.dense else covariance.diag().diag()
         kernel.scale_tril.copy_(cholesky_or(shape, kernel.scale_tril))

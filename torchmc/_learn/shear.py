@@ -7,7 +7,7 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from torchmc._adapt.covariance import shrunk_covariance
+from torchmc._learn.covariance import shrunk_covariance
 from torchmc._stateful import Stateful
 
 _MAX_SHEARS = 3

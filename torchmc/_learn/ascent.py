@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._adapt.stragglers import regroup
+from torchmc._learn.stragglers import regroup
 from torchmc._state import Evaluate, Info, State, map_state, select, take
 from torchmc._stateful import Stateful
 

@@ -1,11 +1,10 @@
 """Tuning mass matrix, step size and length on the surrogate, at no cost in evaluations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchmc._adapt.covariance import cholesky_or, shrunk_covariance
+from torchmc._kernels.kernel_hmc.dynamics import Dynamics
+from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 
 _NUM_TRIALS = 64
 # Leapfrog steps per move on a plain quadratic; a costlier surrogate is given fewer.
@@ -13,7 +12,7 @@ _EFFORT = 220
 _MAX_SEGMENTS = 3
 
 
-def tune_trajectories(kernel: Any, cloud: Tensor) -> None:
+def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
     """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, D + K]`."""
     dim = kernel.mass_root.shape[1]
     if kernel.surrogate._uses_values and dim == cloud.shape[1]:
@@ -27,7 +26,7 @@ def tune_trajectories(kernel: Any, cloud: Tensor) -> None:
     kernel.num_segments = max(1, min(_MAX_SEGMENTS, most // kernel.num_leaps))
 
 
-def _mass_root(kernel: Any, cloud: Tensor, dim: int) -> Tensor:
+def _mass_root(kernel: Dynamics, cloud: Tensor, dim: int) -> Tensor:
     """A root of the inverse mass matrix.
 
     For a fit to values it is the geometric mean of the points' covariance and the inverse
@@ -47,7 +46,7 @@ def _mass_root(kernel: Any, cloud: Tensor, dim: int) -> Tensor:
     return root @ (rotation * spectrum.clamp(min=4.0**-4) ** -0.25)
 
 
-def _step_size(kernel: Any, starts: Tensor, dim: int) -> Tensor:
+def _step_size(kernel: Dynamics, starts: Tensor, dim: int) -> Tensor:
     """The largest of a ladder of steps that nearly conserves the surrogate's energy."""
     ladder = 0.9 * dim**-0.15 * 0.68 ** torch.arange(9).to(starts)
     size = ladder.repeat_interleave(len(starts))[:, None]
@@ -61,7 +60,7 @@ def _step_size(kernel: Any, starts: Tensor, dim: int) -> Tensor:
     return ladder.where(good, ladder[-1]).max()
 
 
-def _length(kernel: Any, starts: Tensor, dim: int, most: int) -> int:
+def _length(kernel: Dynamics, starts: Tensor, dim: int, most: int) -> int:
     """The number of steps after which every coordinate has nearly forgotten its start."""
 
     def standard(position: Tensor) -> Tensor:

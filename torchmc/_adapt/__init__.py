@@ -1,1 +1,0 @@
-"""Pieces of adaptation. They write a kernel's buffers and import no kernel."""

@@ -1,0 +1,1 @@
+"""What to train on, when to refit, and coordinates. It knows no kernel."""
