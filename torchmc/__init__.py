@@ -18,6 +18,7 @@ from torchmc._kernels import (
     RandomWalk,
 )
 from torchmc._mcmc import sample
+from torchmc._priors import Periodic
 from torchmc._results import Chains, Particles, SamplingWarning, Summary, load
 from torchmc._smc import importance_sample, smc, smc2
 from torchmc._state import Info, State
@@ -50,6 +51,7 @@ __all__ = [
     "ModuleTarget",
     "ParticleFilter",
     "Particles",
+    "Periodic",
     "PyroKernel",
     "PyroTarget",
     "RandomWalk",

@@ -1,6 +1,7 @@
 """Moving `torch.distributions` objects between devices and dtypes, which torch cannot do."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,12 @@ def map_tensors(value: Any, fn: Callable[[Tensor], Tensor], *, validate: bool = 
             return item
         if id(item) not in copies:  # a transform and its inverse refer to each other
             twin = copies[id(item)] = copy.copy(item)
-            vars(twin).update(visit(dict(vars(twin))))
+            # From the original, since a copy of an inverse transform forgets what it inverts.
+            vars(twin).update(visit(dict(vars(item if isinstance(item, Transform) else twin))))
+            if isinstance(getattr(twin, "_inv", None), weakref.ref):
+                twin._inv = None  # type: ignore[union-attr]
+            if hasattr(twin, "_after_cast"):
+                twin._after_cast()
             if isinstance(twin, Distribution) and not validate:
                 twin._validate_args = False
         return copies[id(item)]

@@ -13,10 +13,12 @@ from torch.distributions.transforms import identity_transform
 
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import cast_distribution
-from torchmc._supports import bijection_onto, strictly_within, support_of
+from torchmc._priors import Period, period_of
+from torchmc._supports import bijection_onto, strictly_within, support_of, unwrapped
 
 Values = Tensor | dict[str, Tensor]
-Prior = Distribution | Mapping[str, Distribution]
+# A distribution of torch or SciPy, a list of scalar ones, a dict of those, or a `UnitCube`.
+Prior = Any
 
 UNNAMED = "x"
 
@@ -45,6 +47,7 @@ class Site:
         free_shape: Of the unconstrained value; a 3-simplex has 2 free entries.
         transform: From unconstrained to constrained. A discrete site keeps its values as they are.
         columns: Where the site lies in the flat vector.
+        period: The two ends of a periodic parameter, NaN in entries that are not; else None.
     """
 
     shape: torch.Size
@@ -53,6 +56,7 @@ class Site:
     columns: slice
     prior: Distribution | None = None
     discrete: bool = False
+    period: Period | None = None
 
     def free(self, position: Tensor) -> Tensor:
         """This site's part of `position` `[..., D]`, in its own shape."""
@@ -60,10 +64,8 @@ class Site:
 
     def constrain(self, free: Tensor) -> Tensor:
         """Map to the constrained value. Categories are integers, so that they can index."""
-        base = self.prior
-        while isinstance(base, dist.Independent):
-            base = base.base_dist
-        return free.long() if isinstance(base, dist.Categorical) else self.transform(free)
+        is_category = isinstance(unwrapped(self.prior), dist.Categorical)
+        return free.long() if is_category else self.transform(free)
 
 
 class Space:
@@ -110,7 +112,13 @@ class Space:
             shape = part
         free_shape = torch.Size(transform.inverse_shape(shape))
         columns = slice(self.dim, self.dim + free_shape.numel())
-        return Site(shape, free_shape, transform, columns, prior, discrete)
+        period = None if prior is None else period_of(prior)
+        return Site(shape, free_shape, transform, columns, prior, discrete, period)
+
+    @property
+    def periods(self) -> dict[str, Period]:
+        """The ends of each periodic parameter, by name."""
+        return {name: site.period for name, site in self.sites.items() if site.period is not None}
 
     @property
     def has_prior(self) -> bool:

@@ -18,6 +18,13 @@ def base_constraint(support: constraints.Constraint) -> constraints.Constraint:
     return support
 
 
+def unwrapped(distribution: Any) -> Any:
+    """Strip the wrappers that only regroup a distribution's axes."""
+    while isinstance(distribution, dist.Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
 def is_plain_transformed(fn: Any) -> bool:
     """Whether `fn` takes its support from its last transform, and so forgets that of its base."""
     return (
@@ -38,8 +45,9 @@ def support_of(distribution: Distribution) -> constraints.Constraint:
 
 def bijection_onto(distribution: Any) -> Transform:
     """A map from real numbers onto the support; NotImplementedError if there is none."""
-    while isinstance(distribution, dist.Independent):
-        distribution = distribution.base_dist
+    distribution = unwrapped(distribution)
+    if hasattr(distribution, "_bijection"):
+        return distribution._bijection()
     if is_plain_transformed(distribution) and all(t.bijective for t in distribution.transforms):
         return ComposeTransform([bijection_onto(distribution.base_dist), *distribution.transforms])
     if not isinstance(distribution.support, constraints.Constraint):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import map_tensors, tensors_of
+from torchmc._priors import as_prior, is_prior
 from torchmc._space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._state import where_rows
 
@@ -41,7 +41,8 @@ class Target(nn.Module):
 
     Args:
         log_likelihood: A function or module from values `[C, ...]` to `[C]`.
-        prior: A `Distribution` or a dict of them. It gives names, shapes and supports.
+        prior: A distribution of torch or SciPy, a list of scalar ones, a dict of those, or a
+            `UnitCube`. It gives names, shapes and supports.
         noisy: Whether `exp(log_likelihood)` is a random, unbiased estimate of the likelihood.
 
     Example:
@@ -64,7 +65,7 @@ class Target(nn.Module):
                 f"log_likelihood={log_likelihood!r} is not callable; pass a function or a module."
             )
         self.log_likelihood = log_likelihood
-        self.prior = _check_prior(prior)
+        self.prior = as_prior(prior)
         self.noisy = bool(noisy)
         # Records what `.to()` asked for, since a function has no tensors that would show it.
         self._moved = torch.empty(0, dtype=_UNSET)
@@ -133,22 +134,11 @@ class Target(nn.Module):
         return self(safe if space.named else safe[UNNAMED]), {}, len(inside)
 
 
-def _check_prior(prior: Any) -> Any:
-    parts = prior if isinstance(prior, Mapping) else {UNNAMED: prior}
-    for name, part in parts.items():
-        if prior is not None and not (isinstance(name, str) and isinstance(part, Distribution)):
-            raise TypeError(
-                f"The prior of {name!r} is a {type(part).__name__}; pass a "
-                "torch.distributions.Distribution, or a dict from names to them."
-            )
-    return dict(prior) if isinstance(prior, Mapping) else prior
-
-
 def as_target(target: Any) -> Target:
     """Wrap a plain function, module or `Distribution`, or a dict of distributions."""
     if isinstance(target, Target):
         return target
-    if isinstance(target, Distribution | Mapping):
+    if is_prior(target):
         return Target(prior=target)
     if callable(target):
         return Target(target)

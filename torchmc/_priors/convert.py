@@ -1,0 +1,93 @@
+"""From a prior as users have it to torch's distributions."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.distributions import Distribution
+
+from torchmc._priors.from_scipy import FromScipy, family_of, from_scipy, is_scipy
+from torchmc._priors.stacked import Stacked
+from torchmc._supports import support_of
+
+_FORMS = "pass a distribution of torch or SciPy, a list of scalar ones, or a dict of those by name"
+
+
+def is_prior(value: Any) -> bool:
+    """Whether `value` is meant as a prior, and not as a function."""
+    return isinstance(value, Distribution | Mapping | list | tuple) or is_scipy(value)
+
+
+def as_prior(prior: Any, what: str = "prior") -> Any:
+    """Return None, a `Distribution` or a dict of them. `what` names the argument in messages."""
+    if prior is None:
+        return None
+    if not isinstance(prior, Mapping):
+        return as_distribution(f"The {what}", prior)
+    for name in prior:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"The {what} has the key {name!r}, but names must be strings. For parameters "
+                "without names, pass a list of distributions."
+            )
+    return {str(k): as_distribution(f"The {what} of {k!r}", part) for k, part in prior.items()}
+
+
+def as_distribution(label: str, part: Any) -> Distribution:
+    """Convert the prior of one parameter, which messages call `label`."""
+    if isinstance(part, Distribution):
+        return part
+    if is_scipy(part):
+        return from_scipy(label, part)
+    if isinstance(part, list | tuple) and part:
+        return _stack(label, part)
+    if isinstance(part, type) and issubclass(part, Distribution):
+        raise TypeError(f"{label} is the class {part.__name__}; call it with its parameters.")
+    hint = " For a transform of the unit cube, pass UnitCube(transform, dim)." * callable(part)
+    kind = "empty" if isinstance(part, list | tuple) else f"a {type(part).__name__}"
+    raise TypeError(f"{label} is {kind}; {_FORMS}.{hint}")
+
+
+def _stack(label: str, given: Sequence[Any]) -> Distribution:
+    """Entries of one SciPy family, or that repeat one object, are then evaluated together."""
+    converted: dict[int, Distribution] = {}
+    groups: dict[Hashable, list[int]] = {}
+    for index, entry in enumerate(given):
+        if id(entry) not in converted:
+            converted[id(entry)] = _scalar(f"Entry {index} of {label[0].lower()}{label[1:]}", entry)
+        groups.setdefault(_kind(converted[id(entry)]), []).append(index)
+    if len({support_of(part).is_discrete for part in converted.values()}) > 1:
+        raise ValueError(
+            f"{label} lists both discrete and continuous distributions, which cannot share a "
+            "vector; pass a dict that gives them separate names."
+        )
+    parts = [_merge([converted[id(given[i])] for i in group]) for group in groups.values()]
+    return Stacked(parts, list(groups.values()))
+
+
+def _scalar(label: str, entry: Any) -> Distribution:
+    if isinstance(entry, int | float):
+        raise TypeError(
+            f"{label} is the number {entry!r}; {_FORMS}. For bounds, use "
+            "scipy.stats.uniform(low, high - low)."
+        )
+    part = as_distribution(label, entry)
+    if shape := part.batch_shape + part.event_shape:
+        raise ValueError(
+            f"{label} has shape {list(shape)}, but a list takes scalar distributions; pass a dict "
+            "for parameters of other shapes."
+        )
+    return part
+
+
+def _kind(part: Distribution) -> Hashable:
+    if isinstance(part, FromScipy) and part.name is not None:
+        return part.name, bool(part.lower.isfinite()), bool(part.upper.isfinite())
+    return id(part)
+
+
+def _merge(parts: list[Any]) -> Distribution:
+    if all(part is parts[0] for part in parts):
+        return parts[0]
+    rows = [family_of(part.law)[1] for part in parts]
+    return FromScipy(parts[0].law.dist(**{k: np.array([row[k] for row in rows]) for k in rows[0]}))

@@ -1,0 +1,85 @@
+"""Priors on a circle."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions import Distribution, constraints
+
+from torchmc._checks import as_float_tensor
+from torchmc._priors.elementwise import Elementwise
+from torchmc._supports import unwrapped
+
+# The two ends, as float64 CPU tensors of the parameter's shape; NaN in entries that have none.
+Period = tuple[Tensor, Tensor]
+
+
+def wrap(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Move `value` by whole turns into `[low, high)`."""
+    wrapped = value - (high - low) * ((value - low) / (high - low)).floor().detach()
+    return wrapped.where(~((wrapped < low) | (wrapped >= high)), low)
+
+
+class Periodic(Elementwise):
+    """A uniform prior whose two ends are one point: an angle, a phase, a time of day.
+
+    The model gets values in `[low, high)`. Chains cross from one end to the other, and summaries
+    and diagnostics are circular.
+
+    Args:
+        low: Where a turn begins: a number, or one for each entry.
+        high: Where it ends.
+
+    Example:
+        >>> prior = {"phase": Periodic(0, 2 * math.pi), "hour": Periodic(0, 24)}
+    """
+
+    def __init__(self, low: Any, high: Any) -> None:
+        ends = as_float_tensor("low", low), as_float_tensor("high", high)
+        lower, upper = torch.broadcast_tensors(*(end.double().cpu() for end in ends))
+        if not ((lower < upper) & (upper - lower).isfinite()).all():
+            raise ValueError(f"Periodic({low!r}, {high!r}) needs finite ends with low < high.")
+        # Python's numbers choose no dtype, as in torch, but keep their digits for a float64 run.
+        typed = [
+            end for end, given in zip(ends, (low, high), strict=True) if hasattr(given, "dtype")
+        ]
+        super().__init__(lower.shape, typed[0] if typed else torch.empty(0))
+        self._ends = lower.numpy().copy(), upper.numpy().copy()
+        self._after_cast()
+
+    def _after_cast(self) -> None:
+        self.low, self.high = (self.like.new_tensor(end) for end in self._ends)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.half_open_interval(self.low, self.high)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        inside = self.support.check(self._broadcast(value))
+        return torch.where(inside, -(self.high - self.low).log(), -math.inf)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return ((self._broadcast(value) - self.low) / (self.high - self.low)).clamp(0, 1)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return wrap(self.low + self._broadcast(value) * (self.high - self.low), self.low, self.high)
+
+    def _period(self) -> Period:
+        return torch.from_numpy(self._ends[0]), torch.from_numpy(self._ends[1])
+
+    def __repr__(self) -> str:
+        return f"Periodic({self._ends[0].tolist()}, {self._ends[1].tolist()})"
+
+
+def period_of(prior: Distribution) -> Period | None:
+    """The ends of a prior's circle; None if no entry lies on one."""
+    base = unwrapped(prior)
+    if isinstance(base, dist.VonMises):
+        base = Periodic(-math.pi, math.pi)
+    period = base._period() if hasattr(base, "_period") else None
+    if period is None:
+        return None
+    shape = prior.batch_shape + prior.event_shape
+    return period[0].expand(shape).clone(), period[1].expand(shape).clone()
