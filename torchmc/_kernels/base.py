@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from torchmc._state import Evaluate, Info, State, shift_ratio
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Traits
 
 
@@ -59,6 +59,10 @@ class Kernel(Stateful):
         """The most evaluations per chain that the next step can make."""
         return 1
 
+    def _overfits(self, dim: int, count: int) -> bool:
+        """Whether a refit to `count` particles remembers each well enough to bias its own moves."""
+        return 10 * dim**2 > count  # as a covariance does
+
     def _warnings(self) -> list[str]:
         """What the user should be told about the tuning, once the run is over."""
         return []
@@ -100,6 +104,7 @@ class Adapter(Stateful, Generic[K]):
     annealing own their schedule, and call `update` after each move and `refit` between stages.
     """
 
+    _keys = keys("done")
     # Set once more warm-up would be wasted. Heeded only if the user did not fix its length.
     done: bool
 

@@ -8,12 +8,25 @@ import torch
 from torch import Tensor
 from torch.distributions import (
     Distribution,
+    Independent,
+    Normal,
+    TransformedDistribution,
     constraints,
 )
 
 from torchmc._distributions import map_tensors
 from torchmc._space import Site, Space
 from torchmc._supports import strictly_within, support_of, within
+
+
+def draw(distribution: Distribution, shape: Any = ()) -> Tensor:
+    """`distribution.sample(shape)`, but `Normal.sample` reads its scale back from the device."""
+    base: Any = distribution
+    while type(base).sample in (Independent.sample, TransformedDistribution.sample):
+        base = base.base_dist
+    if type(base).sample is Normal.sample:
+        return distribution.rsample(shape).detach()
+    return distribution.sample(shape) if shape else distribution.sample()
 
 
 def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,7 +97,7 @@ class Unconstrained(Distribution):
         shape = self._extended_shape(torch.Size(sample_shape))
         columns = []
         for name, site in self.space.sites.items():
-            value = self.parts[name].sample(shape[: -2 if self.batched else -1])
+            value = draw(self.parts[name], shape[: -2 if self.batched else -1])
             columns.append(to_free(site, value.reshape(-1, *site.shape), self.space.dtype))
         return torch.cat(columns, 1).view(shape)
 

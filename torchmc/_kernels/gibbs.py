@@ -13,6 +13,7 @@ from torchmc._kernels.base import Adapter, Kernel, Phase
 from torchmc._kernels.block import Block, BlockEvaluate
 from torchmc._kernels.conditional import Conditional
 from torchmc._state import CONTEXT, Evaluate, Info, State
+from torchmc._stateful import keys
 from torchmc._targets.density import Traits
 
 
@@ -43,6 +44,7 @@ class Gibbs(Kernel):
         >>> chains = sample(target, Gibbs({"label": label, ("mean", "sd"): HMC()}))
     """
 
+    _keys = keys("kernels")
     # The blocks' kernels name their own.
     _pieces = ()
 
@@ -127,6 +129,9 @@ class Gibbs(Kernel):
     def _cost(self) -> int:
         return sum(kernel._cost() + kernel.needs_grad for kernel in self.kernels)
 
+    def _overfits(self, dim: int, count: int) -> bool:
+        return super()._overfits(dim, count) or any(k._overfits(dim, count) for k in self.kernels)
+
     def _piece_calls(self) -> int:
         return sum(getattr(kernel, "_piece_calls", kernel._cost)() for kernel in self.kernels)
 
@@ -147,6 +152,8 @@ class Gibbs(Kernel):
 
 class GibbsAdapter(Adapter[Gibbs]):
     """Passes each call on to the adapters of the blocks that have one, keyed by position."""
+
+    _keys = keys("adapters")
 
     def __init__(self, adapters: Mapping[str, Adapter]) -> None:
         super().__init__()

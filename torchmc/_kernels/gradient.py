@@ -23,6 +23,7 @@ from torchmc._state import (
     map_state,
     take,
 )
+from torchmc._stateful import keys
 
 _DENSE_UP_TO = 100
 # Fractions of warm-up: the last window of the metric, and the start of the final averages.
@@ -39,6 +40,7 @@ class GradientKernel(MetropolisHastings):
         factor: `[D, D]`, or `[D]` if diagonal. The inverse mass matrix is `factor @ factor.T`.
     """
 
+    _keys = keys("step_size factor")
     needs_grad = True
     _fixed_shapes = True
     step_size: Tensor
@@ -100,6 +102,7 @@ class GradientAdapter(Adapter[G]):
         learn_factor: Whether to tune the factor.
     """
 
+    _keys = keys("count window hurry settled log_steps stay control metric")
     count: int
     window: int
     hurry: bool

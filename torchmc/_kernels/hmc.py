@@ -13,6 +13,7 @@ from torchmc._kernels.gradient import AVERAGE_FROM, GradientAdapter, GradientKer
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.metric import apply, apply_transposed
 from torchmc._state import Evaluate, Info, State
+from torchmc._stateful import keys
 from torchmc._targets.density import gradient_of
 
 # An error in the energy beyond this marks a trajectory as divergent.
@@ -53,6 +54,7 @@ class HMC(GradientKernel):
         >>> chains = sample(lambda x: -x.square().sum(1), HMC(), init=[0.0, 0.0])
     """
 
+    _keys = keys("num_steps")
     _pieces = ("_launch", "_leapfrog", "_land")
     num_steps: int
 
@@ -149,6 +151,7 @@ class TrajectoryAdapter(GradientAdapter[HMC]):
     among many narrow ones. The larger of the two is steered to a fixed value.
     """
 
+    _keys = keys("age duration durations centre widest jumps")
     age: int
     duration: float
     durations: list[float]

@@ -11,6 +11,7 @@ from torchmc._kernels.base import Adapter, Phase
 from torchmc._kernels.walk import Walk, WalkAdapter
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._state import Evaluate, Info, State, shift_ratio
+from torchmc._stateful import keys
 from torchmc.surrogates._points import distinct, spread, typical_distances
 from torchmc.surrogates._radial import Radial, square_distances
 
@@ -46,6 +47,7 @@ class Kameleon(Walk):
         >>> chains = sample(toys.Banana(), Kameleon())
     """
 
+    _keys = keys("_origin _frame _unframe _centers _bandwidth _gain")
     _symmetric = False
     # x = _origin + _frame @ u, and `_centers` holds the points' u in units of the bandwidth.
     _origin: Tensor
@@ -160,6 +162,9 @@ class Kameleon(Walk):
         tril = (self._frame @ root).to(position.dtype)
         return MultivariateNormal(position, scale_tril=tril, validate_args=False)
 
+    def _overfits(self, dim: int, count: int) -> bool:
+        return True
+
     def _adapter(self) -> Adapter | None:
         fixed = self._given_points is not None
         if fixed and self._given_scale is not None:
@@ -175,6 +180,7 @@ class KameleonAdapter(WalkAdapter[Kameleon]):
         noisy: Whether the target's values are estimates.
     """
 
+    _keys = keys("reservoir noise_bias num_seen num_refits num_followed")
     reservoir: Tensor
     noise_bias: float
     num_seen: int

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchmc._kernels.base import Kernel
-from torchmc._kernels.constrained import joint_log_prob
+from torchmc._kernels.constrained import draw, joint_log_prob
 from torchmc._state import Evaluate, Info, State, select
 
 
@@ -90,17 +90,17 @@ class MetropolisHastings(Kernel):
                 f"The proposal returned a {type(forth).__name__}; it must return a "
                 "torch.distributions.Distribution, not a draw from one."
             )
-        draw = forth.sample()
-        if draw.shape != state.position.shape:
+        end = draw(forth)
+        if end.shape != state.position.shape:
             raise ValueError(
-                f"The proposal draws shape {list(draw.shape)}; it must draw one position per "
+                f"The proposal draws shape {list(end.shape)}; it must draw one position per "
                 f"chain, {list(state.position.shape)}."
             )
-        proposed = evaluate(draw.to(state.position), state.beta, grad=self.needs_grad)
+        proposed = evaluate(end.to(state.position), state.beta, grad=self.needs_grad)
         if self._symmetric:
             return Move(proposed)
         # A user's function may rely on the support, so it never sees a point of zero density.
         back = self.proposal(select(proposed.log_prob > -math.inf, proposed, state))
-        lead = draw.shape[:1]
+        lead = end.shape[:1]
         log_back = joint_log_prob(back, state.position, lead)
-        return Move(proposed, log_back - forth.log_prob(draw).reshape(*lead, -1).sum(1))
+        return Move(proposed, log_back - forth.log_prob(end).reshape(*lead, -1).sum(1))

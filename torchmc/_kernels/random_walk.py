@@ -56,5 +56,8 @@ class RandomWalk(Walk):
             steps = dist.Uniform(position - reach, position + reach, validate_args=False)
         return dist.Independent(steps, 1, validate_args=False)
 
+    def _overfits(self, dim: int, count: int) -> bool:
+        return False
+
     def _adapter(self) -> Adapter | None:
         return WalkAdapter(dense=False, noisy=self._noisy) if self.step_size is None else None

@@ -16,12 +16,14 @@ from torchmc._learn.scale import AcceptanceControl, optimal_acceptance
 from torchmc._learn.scale_search import ScaleSearch, guess_scales
 from torchmc._learn.stragglers import regroup
 from torchmc._state import CONTEXT, Evaluate, Info, State
+from torchmc._stateful import keys
 from torchmc._targets.density import Traits
 
 
 class Walk(MetropolisHastings):
     """A kernel that steps by `scale * scale_tril @ noise`, at least until it has learned more."""
 
+    _keys = keys("scale scale_tril")
     _symmetric = True
     scale: Tensor
     scale_tril: Tensor
@@ -57,6 +59,7 @@ class WalkAdapter(Adapter[W]):
         noisy: Whether the target's values are estimates.
     """
 
+    _keys = keys("count stage search ascent moments control")
     count: int
     stage: str
 

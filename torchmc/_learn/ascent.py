@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmc._learn.stragglers import regroup
 from torchmc._state import Evaluate, Info, State, map_state, select, take
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 # Trial steps as multiples of Newton's, and the share of the trust region that each may use.
 _LENGTHS = (0.03, 0.25, 1.0, 2.0, 5.0)
@@ -23,6 +23,10 @@ class Ascent(Stateful):
     in a hierarchical model lies outside the typical set.
     """
 
+    _keys = keys(
+        "basis radius centre height steepness queue values last_centre last_gradient probing idle",
+        "done",
+    )
     basis: Tensor
     radius: Tensor
     centre: Tensor

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 
 def cholesky_or(covariance: Tensor, fallback: Tensor) -> Tensor:
@@ -24,6 +24,7 @@ def shrunk_covariance(points: Tensor) -> Tensor:
 class RunningMoments(Stateful):
     """A mean and covariance that forget their past at a rate the caller sets."""
 
+    _keys = keys("mean covariance")
     mean: Tensor
     covariance: Tensor
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmc._state import CONTEXT, State, temper
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 
 def joint_position(state: State) -> Tensor:
@@ -20,6 +20,7 @@ class History(Stateful):
     Prior and likelihood are kept apart, so that the values stay usable as tempering moves on.
     """
 
+    _keys = keys("rows total")
     rows: Tensor
     total: int
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmc._space import Space
 from torchmc._state import Evaluate, State, where_rows
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 
 class Leash(Stateful):
@@ -18,6 +18,7 @@ class Leash(Stateful):
     a valid move, and is for warm-up only.
     """
 
+    _keys = keys("start")
     start: Tensor
 
     def __init__(self, space: Space, state: State) -> None:

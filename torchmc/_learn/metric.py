@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 # Where the gradient barely changes, as on a straight slope, the estimate of scale is unbounded.
 _MAX_GROWTH = 10.0
@@ -30,6 +30,7 @@ class Metric(Stateful):
         factor: The first guess, `[D]` or `[D, D]`; it must be diagonal.
     """
 
+    _keys = keys("factor inverse origin sums products count")
     factor: Tensor
     inverse: Tensor
     origin: Tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._state import Info
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 _MEMORY = 64
 
@@ -22,6 +22,7 @@ class NoiseGauge(Stateful):
         bias: The typical shortfall in the log acceptance ratio.
     """
 
+    _keys = keys("sd bias first differences shortfalls")
     sd: float
     bias: float
     first: Tensor

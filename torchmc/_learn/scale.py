@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 
 def optimal_acceptance(dim: int) -> float:
@@ -14,6 +14,7 @@ def optimal_acceptance(dim: int) -> float:
 class AcceptanceControl(Stateful):
     """Robbins-Monro steps on a log scale, towards a mean acceptance probability of `target`."""
 
+    _keys = keys("count")
     count: int
 
     def __init__(self, target: float) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._state import Evaluate, Info, State, select
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 _MAX_ROUNDS = 10
 
@@ -26,6 +26,7 @@ class ScaleSearch(Stateful):
     coordinate on both sides, in two steps, until the density drops by a measurable amount.
     """
 
+    _keys = keys("scales rounds axis first offset growth slopes halfway done")
     scales: Tensor
     rounds: Tensor
     axis: Tensor

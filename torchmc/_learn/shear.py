@@ -8,7 +8,7 @@ from scipy import optimize
 from torch import Tensor
 
 from torchmc._learn.covariance import shrunk_covariance
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 _MAX_SHEARS = 3
 _NUM_STARTS = 24
@@ -20,6 +20,7 @@ class Shear(Stateful):
     `across @ along` is zero, so the map keeps volume and its inverse only changes a sign.
     """
 
+    _keys = keys("along offsets across")
     along: Tensor
     offsets: Tensor
     across: Tensor

@@ -14,7 +14,7 @@ from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._mcmc.replay import Replay
 from torchmc._mcmc.tracing import Traced, Untraceable, flatten, undisturbed
 from torchmc._state import Info, State
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
 
 # A call saves a few hundred microseconds and compiling takes tens of seconds. Both grow with the
@@ -84,6 +84,7 @@ class Compiler(Stateful):
             compiled code rounds differently.
     """
 
+    _keys = keys("level")
     level: str
     kernel: Kernel
 

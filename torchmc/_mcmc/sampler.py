@@ -12,7 +12,7 @@ from torchmc._learn.leash import Leash
 from torchmc._learn.noise import NoiseGauge
 from torchmc._mcmc.compiled import Compiler
 from torchmc._state import Info, State, select
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density, Traits
 
 # The sd of a log likelihood's estimate beyond which chains begin to stick.
@@ -40,6 +40,9 @@ class Sampler(Stateful):
         compile: True, False or "auto".
     """
 
+    _keys = keys(
+        "kernel adapter tally noise leash compiler warming_up warmup_steps num_warmup doubled"
+    )
     warming_up: bool
     warmup_steps: int
     num_warmup: int

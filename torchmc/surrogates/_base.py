@@ -1,22 +1,35 @@
 """What every surrogate offers."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from torchmc._checks import as_float_tensor
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
+from torchmc.surrogates._values.cloud import depths_below, quadratic_size
+
+# In the units of `depths_below`. A fit without weights would be ruled by deeper points.
+_DEEPEST = 2
 
 
 class Surrogate(Stateful):
-    """A learned, unnormalised log density with a closed-form gradient.
+    """A learned, unnormalised log density and its gradient.
 
     Fits and evaluations run in float64 on the device of the fitted points. Before its first fit a
     surrogate is zero everywhere.
+
+    For an estimator of your own, override `fit` and `log_density`, and set `uses_values = True` if
+    it needs no draws. Override `gradient` unless autograd can find it, and `refit` if one fit can
+    start from the last. Keep the fit in buffers, so that checkpoints hold it.
+
+    Attributes:
+        error: The fit's own estimate of its typical error, in nats. NaN if it has none.
     """
 
-    # Whether the fit needs log density values, or only draws from the density.
+    _keys = keys("_dim")
+    error = math.nan
     _uses_values: ClassVar[bool] = False
     # The dimension of the fitted points; 0 before the first fit.
     _dim: int
@@ -24,6 +37,11 @@ class Surrogate(Stateful):
     def __init__(self) -> None:
         super().__init__()
         self._keep(_dim=0)
+
+    @property
+    def uses_values(self) -> bool:
+        """Whether the fit takes any points with their log densities, rather than draws."""
+        return self._uses_values
 
     @property
     def fitted(self) -> bool:
@@ -38,24 +56,45 @@ class Surrogate(Stateful):
                 values takes any points.
             values: `[N]`, the log density at each point. Score matching ignores it.
         """
-        points = as_float_tensor("points", points).double()
-        if points.ndim != 2 or len(points) < 2 or not points.isfinite().all():
-            raise ValueError(
-                f"points has shape {list(points.shape)}; pass finite numbers of shape [N, D], "
-                "with N at least 2."
-            )
-        if self._uses_values:
-            if values is None:
-                raise ValueError(f"{type(self).__name__} needs the log density `values` too.")
-            values = as_float_tensor("values", values).to(points)
-            if values.shape != points.shape[:1]:
-                raise ValueError(
-                    f"values has shape {list(values.shape)}; pass one per point, [{len(points)}]."
-                )
+        points, values = self._training_set(points, values)
         with torch.no_grad():
             self._fit(points, values)
         self._dim = points.shape[1]
         return self
+
+    def refit(
+        self, points: Any, values: Any = None, *, level: float | None = None, margin: float = 0.1
+    ) -> Self:
+        """Fit again as points accumulate, going on from what has been learned. Samplers call this.
+
+        By default it calls `fit`, leaving out the points of negligible density if `level` is given.
+
+        Args:
+            points: `[N, D]`, all of them, old and new.
+            values: `[N]`, the log density at each point.
+            level: The typical log density of a draw, at which the fit matters most.
+            margin: How far beyond the points the fit may be believed, in half-widths of their box.
+        """
+        points = as_float_tensor("points", points)
+        if level is not None and values is not None:
+            values, dim = as_float_tensor("values", values).to(points), points.shape[-1]
+            near = depths_below(level, values, dim, quadratic_size(dim))[0] <= _DEEPEST
+            points, values = points[near], values[near]
+        self.fit(points, values)
+        self._dim = points.shape[1]
+        return self
+
+    def error_at(self, points: Any, values: Any) -> float:
+        """The mean absolute error, in nats and up to a constant, at points that the fit never saw.
+
+        Args:
+            points: `[N, D]`.
+            values: `[N]`, the true log densities. Those that are not finite are left out.
+        """
+        fitted = torch.as_tensor(self.log_density(self._query(points)))
+        values = _one_each(values, fitted)
+        residuals = (values - fitted)[values.isfinite()]
+        return (residuals - residuals.median()).abs().mean().item()
 
     def forward(self, points: Any) -> Tensor:
         """The same as `log_density`, so that a fitted surrogate can serve as a target."""
@@ -77,6 +116,17 @@ class Surrogate(Stateful):
         flat = self._gradient(points.reshape(-1, self._dim).double())
         return flat.reshape(points.shape).to(points.dtype)
 
+    def _training_set(self, points: Any, values: Any) -> tuple[Tensor, Any]:
+        points = as_float_tensor("points", points).double()
+        if points.ndim != 2 or len(points) < 2 or not points.isfinite().all():
+            raise ValueError(
+                f"points has shape {list(points.shape)}; pass finite numbers of shape [N, D], "
+                "with N at least 2."
+            )
+        if self.uses_values and values is None:
+            raise ValueError(f"{type(self).__name__} needs the log density `values` too.")
+        return points, _one_each(values, points[:, 0]) if self.uses_values else values
+
     def _query(self, points: Any) -> Tensor:
         if not (isinstance(points, Tensor) and points.is_floating_point()):
             points = as_float_tensor("points", points)
@@ -96,12 +146,28 @@ class Surrogate(Stateful):
         return 2.0
 
     def _fit(self, points: Tensor, values: Tensor | None) -> None:
-        raise NotImplementedError
+        if type(self).fit is Surrogate.fit:
+            raise NotImplementedError(f"{type(self).__name__} must override fit(points, values).")
 
     def _log_density(self, points: Tensor) -> Tensor:
         """`[N, D]` to `[N]` in float64, unchecked and with no host sync."""
-        raise NotImplementedError
+        if type(self).log_density is Surrogate.log_density:
+            raise NotImplementedError(f"{type(self).__name__} must override log_density(points).")
+        return torch.as_tensor(self.log_density(points)).to(points)
 
     def _gradient(self, points: Tensor) -> Tensor:
         """`[N, D]` to `[N, D]` in float64, unchecked and with no host sync."""
-        raise NotImplementedError
+        if type(self).gradient is not Surrogate.gradient:
+            return torch.as_tensor(self.gradient(points)).to(points)
+        with torch.enable_grad():
+            leaf = points.detach().requires_grad_()
+            return torch.autograd.grad(self._log_density(leaf).sum(), leaf)[0]
+
+
+def _one_each(values: Any, like: Tensor) -> Tensor:
+    values = as_float_tensor("values", values).to(like)
+    if values.shape != like.shape:
+        raise ValueError(
+            f"values has shape {list(values.shape)}; pass one per point, {list(like.shape)}."
+        )
+    return values

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchmc._checks import as_float_tensor, check_int
 from torchmc._rng import seeded
+from torchmc._stateful import keys
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial
@@ -32,6 +33,7 @@ class Finite(Expansion):
         >>> surrogate = surrogate.update(torch.randn(10, 2))
     """
 
+    _keys = keys("_basis _coefficients _linear _system _inverse _total_weight _drift")
     _remedy = "Lower num_features, or use Lite."
     # Sums over all the points so far: b, and C with the ridge on its diagonal.
     _linear: Tensor

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import torchmc.surrogates._dipoles as dipoles
 from torchmc._checks import check_int, check_memory
+from torchmc._stateful import keys
 from torchmc.surrogates._cross_validation import Trial, folds
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances
@@ -30,6 +31,7 @@ class Full(ScoreMatching):
         >>> surrogate = Full().fit(torch.randn(200, 2))
     """
 
+    _keys = keys("_points _beta _alpha")
     _points: Tensor
     _beta: Tensor
     # The coefficient of each point's Laplacian term.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchmc._checks import check_choice, check_int, check_memory
+from torchmc._stateful import keys
 from torchmc.surrogates._expansion import Expansion, blocks
 from torchmc.surrogates._points import Sample, spread
 from torchmc.surrogates._radial import Radial, square_distances
@@ -44,6 +45,7 @@ class Lite(Expansion):
         >>> slope = surrogate.gradient([1.0, 0.0])
     """
 
+    _keys = keys("_basis _coefficients _norms _table")
     _remedy = "Lower num_centers: a few hundred centres still learn from all the points."
     # What every gradient needs: the centres' squared norms, and `2 alpha_a [z_a, 1]`.
     _norms: Tensor

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import torchmc.surrogates._dipoles as dipoles
 from torchmc._checks import check_int
+from torchmc._stateful import keys
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances
@@ -25,6 +26,7 @@ class Nystrom(Expansion):
         >>> surrogate = Nystrom(num_centers=50).fit(torch.randn(500, 2))
     """
 
+    _keys = keys("_basis _coefficients")
     _remedy = "Lower num_centers, or use Lite, whose size does not grow with the dimension."
 
     def __init__(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._checks import check_choice, check_positive
+from torchmc._stateful import keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._cross_validation import NUM_FOLDS, Trial, search
 from torchmc.surrogates._points import Sample, distinct, typical_distances, whitening
@@ -19,6 +20,7 @@ class ScoreMatching(Surrogate):
     `_score`.
     """
 
+    _keys = keys("bandwidth ridge _mean _whitener")
     bandwidth: float | None
     ridge: float | None
     _mean: Tensor

@@ -11,10 +11,10 @@ from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
 from torchmc._kernels.walk import WalkAdapter
-from torchmc._learn.history import History
+from torchmc._learn.learner import Learner
 from torchmc._learn.stragglers import regroup
 from torchmc._state import Evaluate, Info, State, select, shift_ratio
-from torchmc.surrogates._values.cloud import depths_below, quadratic_size
+from torchmc._stateful import keys
 
 _SCOUT_SHARE = 0.2
 # With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
@@ -22,48 +22,27 @@ _SCOUT_SHARE = 0.2
 _LEAST_ACCEPTANCE = 0.3
 
 
-def history_size(dim: int) -> int:
-    """How many evaluations a fit can draw on."""
-    return max(6000, 2 * quadratic_size(dim))
-
-
-def _drift(dim: int) -> float:
-    """A change in the typical log density that is more than chance."""
-    return 1 + math.sqrt(dim) / 2
-
-
 class SurrogateAdapter(WalkAdapter[Dynamics]):
-    """Runs adaptive Metropolis until a first fit is possible, and then refits at growing gaps.
+    """Runs adaptive Metropolis until a first fit is possible, and then retunes after each fit.
 
     Attributes:
-        evaluated: Every proposal, with its value.
-        visited: The chains' states.
-        level: The typical log density at the last fit.
-        calm: The number of fits since the level last moved.
-        settled: The number of fits since the `spread` of typical points last grew.
+        bias: What noise takes from the log acceptance ratio.
+        followed: The number of steps seen after warm-up.
     """
 
-    level: float
-    calm: int
-    settled: int
-    spread: Tensor
+    _keys = keys("learner scores bias followed")
     bias: float
-    last_fit: int
-    next_fit: int
     followed: int
-    exact: bool
 
     def __init__(self, *, noisy: bool) -> None:
         super().__init__(dense=True, noisy=noisy)
-        self._keep(level=-math.inf, calm=0, settled=0, bias=0.0, last_fit=0, next_fit=0, followed=0)
-        self._keep(exact=False)
+        self._keep(bias=0.0, followed=0)
 
     def setup(self, kernel: Dynamics, state: State) -> None:
         super().setup(kernel, state)
-        capacity = history_size(len(kernel.mass_root))
-        self.evaluated, self.visited = History(state, capacity), History(state, capacity)
-        self.evaluated.append(state)
-        self._keep(spread=kernel.mass_root.new_zeros(len(kernel.mass_root)))
+        self.learner = Learner(
+            kernel.surrogate, state, len(kernel.mass_root), frozen=kernel._frozen
+        )
         self.scores = Scoreboard(state.position.device)
 
     def step(
@@ -72,19 +51,19 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self.bias = phase.noise_bias
         if self.searching:
             new, info = super().step(kernel, state, evaluate, phase)
-            self.evaluated.append(info.proposed)
+            self.learner.evaluated.append(info.proposed)
             return new, info
         if kernel.num_leaps:
             new, info = self._hamiltonian_step(kernel, state, evaluate, phase)
         else:
             new, info = super().step(kernel, state, evaluate, phase)
-        seen, planned = self.evaluated.total, phase.num_steps * len(state.position)
-        if not self.last_fit:
-            if self._can_fit(kernel, phase.progress):
+        seen, planned = self.learner.seen, phase.num_steps * len(state.position)
+        if not self.learner.last_fit:
+            if self.learner.can_fit(phase.progress):
                 self._retune(kernel, new, final=False)
-        elif seen >= self.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
-            self.exact = self._is_exact(kernel, new)
-            enough = self.exact or self._has_learned_enough(seen, planned)
+        elif seen >= self.learner.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
+            self.learner.test(new.beta[0])
+            enough = self.learner.exact or self._has_learned_enough(seen, planned)
             self.done = enough and seen >= 0.2 * planned
             self._retune(kernel, new, final=self.done)
         return new, info
@@ -92,7 +71,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def _hamiltonian_step(
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
-        scouting = self.calm and kernel._learns_values
+        scouting = self.learner.calm and self.learner.on_values
         push = self._scouting_push(kernel, len(state.position)) if scouting else None
         new, info = kernel._mixed_step(state, evaluate, push)
         self.update(kernel, state, new, shift_ratio(info, self.bias))
@@ -122,8 +101,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         return speed * axes / axes.norm(dim=1, keepdim=True)
 
     def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
-        self.evaluated.append(info.proposed)
-        self.visited.append(new)
+        self.learner.evaluated.append(info.proposed)
+        self.learner.visited.append(new)
         if not isinstance(info, MixtureInfo):
             super().update(kernel, old, new, info)
             return
@@ -137,44 +116,18 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
         kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
-    def _can_fit(self, kernel: Dynamics, progress: float) -> bool:
-        dim = len(kernel.mass_root)
-        enough = len(self.visited) >= min(1.3 * quadratic_size(dim), 5 * dim) + 10
-        # Values are true wherever they were taken, but draws only once the chains have settled.
-        return enough and (kernel._learns_values or progress > 0.3)
-
-    def _is_exact(self, kernel: Dynamics, state: State) -> bool:
-        """Whether the last fit foresaw nearly every value since, as it does for a Gaussian."""
-        fresh = self.evaluated.total - self.last_fit
-        if not (kernel._learns_values and kernel.surrogate.fitted) or fresh < 100:
-            return False
-        points, values = self.evaluated.latest(state.beta[0], fresh)
-        residuals = values - kernel.surrogate._log_density(points)
-        return bool(((residuals - residuals.median()).abs() < 0.01).double().mean() > 0.95)
-
     def _has_learned_enough(self, seen: int, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
         A run is taken to be four times its planned warm-up, and a round to win back a part of the
         moves that are still rejected.
         """
-        if min(self.calm, self.settled) < 2:
+        if min(self.learner.calm, self.learner.settled) < 2:
             return False
         return 0.4 * self.scores.miss(self.bias) < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
-        """Refit during MCMC, and plan the next fit."""
-        count, dim = len(state.position), len(kernel.mass_root)
-        seen, level, spread = self.evaluated.total, self.level, self.spread
-        self._fit(kernel, state, max(count, min(seen - self.last_fit, 1000) // 2, 10), final=final)
-        self.calm = 0 if abs(self.level - level) > _drift(dim) else self.calm + 1
-        self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
-        growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
-        self.last_fit = seen
-        self.next_fit = int(seen * (growth if kernel._learns_values else 1.5)) + dim
-        first_dense = int(1.2 * quadratic_size(dim)) + 20 * dim
-        if seen < first_dense:
-            self.next_fit = min(self.next_fit, first_dense)
+        self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))
         if not final:
             kernel.reach.mul_(1.5).clamp_(max=1.0)
             kernel._set_shares(
@@ -182,72 +135,41 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             )
             self.scores.fade()
 
-    def _fit(self, kernel: Dynamics, state: State, recent: int, *, final: bool) -> None:
-        """Refit the surrogate and tune to it. The last `recent` states set the typical level."""
-        beta = state.beta[0]
-        self.level = self.visited.latest(beta, recent)[1].median().item() - self.bias
-        # A history too degenerate to fit leaves the last tuning in force, which is still valid.
-        with suppress(torch.linalg.LinAlgError):
-            if kernel._learns_values:
-                cloud = self._fit_values(kernel, beta, final=final)
-            else:
-                cloud = self._fit_draws(kernel, beta, len(state.position))
-            self.spread = cloud.std(0, correction=0)
-            moved = self.spread[: state.position.shape[1]].all()
-            if moved and kernel.surrogate.fitted and not kernel.plain:
+    def _rehearse(self, kernel: Dynamics, cloud: Tensor | None) -> None:
+        """Tune trajectories to a new fit. Where that fails, the last tuning is still valid."""
+        moved = cloud is not None and self.learner.spread[: kernel.mass_root.shape[1]].all()
+        if cloud is not None and moved and kernel.surrogate.fitted and not kernel.plain:
+            with suppress(torch.linalg.LinAlgError):
                 tune_trajectories(kernel, cloud)
-
-    def _fit_values(self, kernel: Dynamics, beta: Tensor, *, final: bool) -> Tensor:
-        """Fit to all evaluations, and return recent typical points."""
-        points, values = self.evaluated.latest(beta)
-        dim = points.shape[1]
-        # While it is still learning, the fit is encouraged to lead beyond the points seen.
-        margin = 0.15 if final else 0.4 if self.calm else 1.0
-        cloud = points[depths_below(self.level, values, dim, 4 * dim + 10)[0] <= 1]
-        if len(cloud) < 3:
-            return self.visited.latest(beta, 1)[0]
-        kernel.surrogate._refit(points, values, self.level, margin=margin)
-        return cloud[-max(min(len(cloud) // 2, 1500), 10 * dim + 20) :]
-
-    def _fit_draws(self, kernel: Dynamics, beta: Tensor, num_chains: int) -> Tensor:
-        """Fit to the chains' states but for the earliest, and return them."""
-        num_steps = max(1, min(3 * self.visited.total // 4, len(self.visited)) // num_chains)
-        cloud = self.visited.latest(beta, num_steps * num_chains)[0][:, : len(kernel.mass_root)]
-        if not kernel._frozen and len(cloud.unique(dim=0)) >= 10:
-            by_chain = (torch.arange(len(cloud), device=cloud.device) % num_chains).argsort(
-                stable=True
-            )
-            kernel.surrogate.fit(cloud[by_chain])
-        return cloud
 
     def refit(self, kernel: Dynamics, population: State) -> None:
         super().refit(kernel, population)
         self.stage = "walk"
-        self.visited.total = 0
-        self.visited.append(population)
-        self._fit(kernel, population, len(population.position), final=True)
+        self.learner.visited.total = 0
+        self.learner.visited.append(population)
+        cloud = self.learner.fit(population, len(population.position), self.bias, final=True)
+        self._rehearse(kernel, cloud)
         kernel.reach.mul_(2).clamp_(max=1.0)
         kernel._set_shares(0.5 if self.scores.walk_is_better else 0.05, 0.02, 0.02)
         self.scores.fade()
 
     def still_arriving(self, state: State) -> bool:
-        if not self.last_fit:
+        if not self.learner.last_fit:
             return False
-        level = self.visited.latest(state.beta[0], max(len(state.position), 100))[1].median()
-        rise = level.item() - self.bias - self.level
-        return not self.calm or rise > _drift(state.position.shape[1])
+        level = self.learner.typical_level(state.beta[0], max(len(state.position), 100), self.bias)
+        return not self.learner.calm or level - self.learner.level > self.learner.drift
 
     def finish(self, kernel: Dynamics, state: State) -> None:
-        if self.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
+        if self.learner.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
             kernel.num_leaps = 0
             return
-        if 0 < self.last_fit < self.evaluated.total:
+        if 0 < self.learner.last_fit < self.learner.seen:
             self._retune(kernel, state, final=True)
         self._guard(kernel)
 
     def _guard(self, kernel: Dynamics) -> None:
         """Share out the moves that rescue a stuck chain, in proportion to the fit's faults."""
-        guard = 0.1 if self.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
+        guard = 0.1 if self.learner.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
         if self.scores.walk_is_better:
             kernel._set_shares(0.9, 0.01, 0.01)
         else:
@@ -259,7 +181,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         # The chance of a refit falls to zero, which the chain needs to converge, but its sum grows
         # without bound, so learning never ends.
         due = torch.rand(()) < 3 / (self.followed + 100)
-        if due and self.evaluated.total >= self.last_fit + 100:
+        if due and self.learner.seen >= self.learner.last_fit + 100:
             self._retune(kernel, new, final=True)
             self._guard(kernel)
             self.scores.fade()

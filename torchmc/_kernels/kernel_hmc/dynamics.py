@@ -7,17 +7,20 @@ from torch import Tensor
 from torch import distributions as dist
 
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
+from torchmc._kernels.constrained import draw
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.metropolis import Move, accept, metropolis
 from torchmc._learn.history import joint_position
 from torchmc._learn.shear import Shear
 from torchmc._state import Evaluate, Info, State, where_rows
+from torchmc._stateful import keys
 from torchmc.surrogates._base import Surrogate
 
 
 class Dynamics(AdaptiveMetropolis):
     """Moves along the gradient of `surrogate`, in coordinates that `shear` has straightened."""
 
+    _keys = keys("surrogate shear mass_root leap reach shares num_leaps num_segments")
     _pieces = ("_leapfrog",)
     _frozen = False
     mass_root: Tensor
@@ -26,7 +29,6 @@ class Dynamics(AdaptiveMetropolis):
     shares: Tensor
     num_leaps: int
     num_segments: int
-    _learns_values: bool
     surrogate: Surrogate
     plain: bool
     step_size: tuple[float, float]
@@ -68,7 +70,7 @@ class Dynamics(AdaptiveMetropolis):
 
     def _plain_move(self, state: State, evaluate: Evaluate) -> Move:
         (low, high), (fewest, most) = self.step_size, self.num_steps
-        position, first = self._points(state), self.proposal(state).sample()[:, 0]
+        position, first = self._points(state), draw(self.proposal(state))[:, 0]
         size = low + (high - low) * torch.rand_like(first[:, :1])
         length = torch.randint_like(size, fewest, most + 1)
         force = self._force(position)
@@ -88,7 +90,7 @@ class Dynamics(AdaptiveMetropolis):
         Args:
             push: Warm-up only: extra momentum `[C, D]`. Pushed proposals are never accepted.
         """
-        momenta = self.proposal(state).sample()
+        momenta = draw(self.proposal(state))
         position, dim = self._points(state), state.position.shape[1]
         choice, amount = torch.rand(2, len(position), 1, dtype=momenta.dtype, device=momenta.device)
         kind = (choice > self.shares).sum(1, keepdim=True)
@@ -152,7 +154,7 @@ class Dynamics(AdaptiveMetropolis):
         return position, momentum.addcmul(kick, force), force
 
     def _force(self, position: Tensor) -> Tensor:
-        if not self.surrogate._dim:
+        if not self.surrogate.fitted:
             return torch.zeros_like(position[:, : self.mass_root.shape[1]])
         return self._slope(position).mm(self.mass_root)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torchmc._checks import check_choice, check_int, check_positive
 from torchmc._kernels.base import Adapter
-from torchmc._kernels.kernel_hmc.adapter import SurrogateAdapter, history_size
+from torchmc._kernels.kernel_hmc.adapter import SurrogateAdapter
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
+from torchmc._learn.learner import history_size
 from torchmc._targets.density import Traits
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import quadratic_size
@@ -61,10 +62,9 @@ class KernelHMC(Dynamics):
         super()._bind(traits)
         space = traits.space
         self._frozen = self.surrogate.fitted
-        self._learns_values = self.surrogate._uses_values and not self._frozen
         if not self._frozen:
             self.surrogate._check_size(space.dim, space.device, history_size(space.dim))
-        elif self.surrogate._dim != space.dim:
+        elif self.surrogate._dim not in (0, space.dim):
             raise ValueError(
                 f"The surrogate was fitted in {self.surrogate._dim} dimensions, and the target has "
                 f"{space.dim}. Fit it to unconstrained points of this target, or pass it unfitted."
@@ -74,15 +74,17 @@ class KernelHMC(Dynamics):
         if self.plain or (self.num_leaps and self.shares[0] < 0.5):
             return []
         return [
-            "The surrogate did not help, so KernelHMC moved as adaptive Metropolis. The draws are "
-            "still valid. A longer warm-up may help, as may parameters in which the log density "
-            "is smoother."
+            "The surrogate did not help, so KernelHMC moved as adaptive Metropolis. A longer "
+            "warm-up may help, as may parameters in which the log density is smoother."
         ]
 
     def _adapter(self) -> Adapter | None:
         if self.plain and self._frozen:
             return None
         return SurrogateAdapter(noisy=self._noisy)
+
+    def _overfits(self, dim: int, count: int) -> bool:
+        return not self.surrogate.uses_values
 
     def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
         # Chains share the fit and the time per leapfrog step, so more are better until they

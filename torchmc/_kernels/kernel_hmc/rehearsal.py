@@ -15,7 +15,7 @@ _MAX_SEGMENTS = 3
 def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
     """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, D + K]`."""
     dim = kernel.mass_root.shape[1]
-    if kernel.surrogate._uses_values and dim == cloud.shape[1]:
+    if kernel.surrogate.uses_values and dim == cloud.shape[1]:
         kernel.shear.fit(cloud, kernel.surrogate._gradient)
         cloud = kernel.shear.straighten(cloud)
     kernel.mass_root[:dim] = _mass_root(kernel, cloud, dim)
@@ -38,7 +38,7 @@ def _mass_root(kernel: Dynamics, cloud: Tensor, dim: int) -> Tensor:
         context = context / context.std(0).clamp(min=1e-300)
         own = own - context @ (torch.linalg.pinv(context, rtol=1e-8) @ own)
     root = cholesky_or(shrunk_covariance(own), kernel.scale_tril.double())
-    if not kernel.surrogate._uses_values:
+    if not kernel.surrogate.uses_values:
         return root
     slopes = kernel._slope(cloud)[:, :dim] @ root
     spectrum, rotation = torch.linalg.eigh(shrunk_covariance(slopes))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc._state import Info
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 # A random-walk step; a short trajectory; one on a flattened surrogate; an ordinary one.
 WALK, SHORT, HOT, FULL = range(4)
@@ -23,6 +23,7 @@ class MixtureInfo(Info):
 class Scoreboard(Stateful):
     """Per kind of move: the number made, and their summed acceptance and squared jump."""
 
+    _keys = keys("totals")
     totals: Tensor
 
     def __init__(self, device: torch.device) -> None:

@@ -1,12 +1,13 @@
 """Kernel ridge regression on log density values."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchmc._checks import check_int, check_memory
+from torchmc._stateful import keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
 from torchmc.surrogates._values.selection import Selection
@@ -16,6 +17,14 @@ from torchmc.surrogates._values.walls import Walls
 # Beyond the points seen, the density falls as |u|^-4 along each whitened axis.
 _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
+# What files call each kind of term.
+_TERM_KEYS: dict[Any, str] = {
+    Quadratic: "Quadratic",
+    Bends: "Bends",
+    Radial: "Radial",
+    Polynomial: "Polynomial",
+    Gaussian: "Gaussian",
+}
 
 
 class ValueRegression(Surrogate):
@@ -38,6 +47,9 @@ class ValueRegression(Surrogate):
         >>> slope = surrogate.gradient([0.5, 0.0])
     """
 
+    _keys = keys(
+        "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls"
+    )
     _uses_values = True
     error: float
     _active: list[str]
@@ -56,8 +68,7 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        kinds = (Quadratic, Bends, Radial, Polynomial, Gaussian)
-        self._terms: Any = nn.ModuleDict({kind.__name__: kind() for kind in kinds})
+        self._terms: Any = nn.ModuleDict({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls = Walls()
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
@@ -66,22 +77,23 @@ class ValueRegression(Surrogate):
         check_memory(f"A fit to {count:,} points", 24 * count * width, device, remedy)
 
     def _fit(self, points: Tensor, values: Tensor | None) -> None:
-        assert values is not None
+        self._check_size(points.shape[1], points.device, len(points))
+        self._dim = 0
+        for _ in range(2):  # the second search starts from the metric that the first one learned
+            self.refit(points, values)
+
+    @torch.no_grad()
+    def refit(
+        self, points: Any, values: Any = None, *, level: float | None = None, margin: float = 0.1
+    ) -> Self:
+        """Fit again, going on from the metric learned so far. See `Surrogate.refit`."""
+        points, values = self._training_set(points, values)
         finite = values[values.isfinite()]
         if len(finite) < 2 or (values == math.inf).any():
             raise ValueError("values must hold at least two finite log densities, and no +inf.")
-        self._check_size(points.shape[1], points.device, len(points))
-        self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
-        for _ in range(2):  # the second search starts from the metric that the first one learned
-            self._refit(points, values, finite.quantile(0.75).item(), margin=0.1)
-
-    def _refit(self, points: Tensor, values: Tensor, level: float, *, margin: float) -> None:
-        """Fit again, going on from the metric learned so far.
-
-        Args:
-            level: The typical log density.
-            margin: How far beyond the points the fit is believed, in half-widths of their box.
-        """
+        if points.shape[1] != self._dim:
+            self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
+        level = finite.quantile(0.75).item() if level is None else level
         cloud = Cloud.of(points, values, level)
         selection = self._selection(cloud, self.max_centers)
         model = selection.run()
@@ -91,7 +103,7 @@ class ValueRegression(Surrogate):
             other = self._selection(cloud.uncoupled(), 0)
             if (simpler := other.run()).beats(model, by=0.0):
                 cloud, selection, model = other.cloud, other, simpler
-        terms = {type(term).__name__: term for term in model.assigned()}
+        terms = {_TERM_KEYS[type(term)]: term for term in model.assigned()}
         self._terms.update(terms)
         self._active, self.error, self._dim = list(terms)[1:], model.error, points.shape[1]
         self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
@@ -107,6 +119,7 @@ class ValueRegression(Surrogate):
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
         self._walled = len(self._walls.offsets) > 0
+        return self
 
     def _selection(self, cloud: Cloud, max_centers: int) -> Selection:
         bending = torch.eye(len(cloud.axes)).to(cloud.axes)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 _EMPTY = torch.empty(0, dtype=torch.float64)
 
 
 class Term(Stateful):
+    _keys = keys("coefficients")
     coefficients: Tensor
 
     def __init__(self, **buffers: Tensor) -> None:
@@ -46,6 +47,7 @@ class Term(Stateful):
 class Quadratic(Term):
     """`c + b.u + u.H.u / 2`, over the products of coordinates listed in `pairs` `[2, P]`."""
 
+    _keys = keys("pairs slope hessian")
     pairs: Tensor
     slope: Tensor
     hessian: Tensor
@@ -78,6 +80,7 @@ class Quadratic(Term):
 class Bends(Term):
     """`softplus(u.w - b)`: splines along single directions, for skew, heavy tails and kinks."""
 
+    _keys = keys("directions offsets back")
     directions: Tensor
     offsets: Tensor
     back: Tensor
@@ -112,6 +115,7 @@ class Bends(Term):
 class Radial(Term):
     """`log(a + |u|^2)` for a few `a`: tails that are heavy in all directions together."""
 
+    _keys = keys("offsets")
     offsets: Tensor
 
     def __init__(self, offsets: Tensor = _EMPTY) -> None:
@@ -131,6 +135,7 @@ class Radial(Term):
 class Polynomial(Term):
     """`(1 + u.G.z)^4` over centres `z`. It follows a curved ridge well beyond the points seen."""
 
+    _keys = keys("directions back")
     directions: Tensor
     back: Tensor
 
@@ -153,6 +158,7 @@ class Polynomial(Term):
 class Gaussian(Term):
     """`exp(-(u - z).G.(u - z) / 2)` over centres `z`."""
 
+    _keys = keys("metric directions offsets back")
     metric: Tensor
     directions: Tensor
     offsets: Tensor

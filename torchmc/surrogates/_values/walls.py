@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 
 # A wall is a spring that begins this far inside it, in whitened units, and reaches half a nat at
 # the wall. A stiffer one would let fewer trajectories end beyond it, but needs smaller steps.
@@ -13,6 +13,7 @@ _GIVE = 0.14
 class Walls(Stateful):
     """`-relu(u.w - b)^2 / 2` for each wall, off which trajectories bounce."""
 
+    _keys = keys("normals offsets")
     normals: Tensor
     offsets: Tensor
 

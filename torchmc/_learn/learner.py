@@ -1,0 +1,137 @@
+"""Keeping a surrogate fitted to a run's evaluations: what to train on, and when to refit."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmc._learn.history import History
+from torchmc._state import State
+from torchmc._stateful import Stateful, keys
+from torchmc.surrogates._base import Surrogate
+from torchmc.surrogates._values.cloud import depths_below, quadratic_size
+
+
+def history_size(dim: int) -> int:
+    """How many evaluations a fit can draw on."""
+    return max(6000, 2 * quadratic_size(dim))
+
+
+class Learner(Stateful):
+    """Records proposals and states, and refits a surrogate to them at growing gaps.
+
+    Args:
+        dim: The number of coordinates that the surrogate sees.
+        frozen: Whether the surrogate came fitted, and is to be left as it is.
+
+    Attributes:
+        evaluated: Every proposal, with its value.
+        visited: The chains' states.
+        level: The typical log density at the last fit.
+        calm: The number of fits since the level last moved.
+        settled: The number of fits since the `spread` of typical points last grew.
+        exact: Whether the last fit but one foresaw nearly every value, as for a Gaussian.
+    """
+
+    _keys = keys("evaluated visited level calm settled spread last_fit next_fit exact")
+    surrogate: Surrogate
+    level: float
+    calm: int
+    settled: int
+    spread: Tensor
+    last_fit: int
+    next_fit: int
+    exact: bool
+
+    def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
+        super().__init__()
+        # Its owner saves the surrogate; as a submodule it would be saved twice.
+        vars(self)["surrogate"] = surrogate
+        self.dim, self.frozen = dim, frozen
+        self.on_values = surrogate.uses_values and not frozen
+        self.evaluated, self.visited = (History(state, history_size(dim)) for _ in range(2))
+        self.evaluated.append(state)
+        self._keep(level=-math.inf, calm=0, settled=0, last_fit=0, next_fit=0, exact=False)
+        self._keep(spread=self.visited.rows.new_zeros(dim))
+
+    @property
+    def seen(self) -> int:
+        return self.evaluated.total
+
+    @property
+    def drift(self) -> float:
+        """A change in the typical log density that is more than chance."""
+        return 1 + math.sqrt(self.dim) / 2
+
+    def typical_level(self, beta: Tensor, recent: int, bias: float) -> float:
+        """The median log density of the last `recent` states, less what noise adds to it."""
+        return self.visited.latest(beta, recent)[1].median().item() - bias
+
+    def can_fit(self, progress: float) -> bool:
+        enough = len(self.visited) >= min(1.3 * quadratic_size(self.dim), 5 * self.dim) + 10
+        # Values are true wherever they were taken, but draws only once the chains have settled.
+        return enough and (self.on_values or progress > 0.3)
+
+    def test(self, beta: Tensor) -> None:
+        """Set `exact` by the values that have come in since the last fit."""
+        fresh, self.exact = self.seen - self.last_fit, False
+        if self.on_values and self.surrogate.fitted and fresh >= 100:
+            points, values = self.evaluated.latest(beta, fresh)
+            residuals = values - self.surrogate._log_density(points)
+            self.exact = bool(
+                ((residuals - residuals.median()).abs() < 0.01).double().mean() > 0.95
+            )
+
+    def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
+        """Refit during MCMC as `fit` does, and plan the next fit."""
+        seen, level, spread = self.seen, self.level, self.spread
+        recent = max(len(state.position), min(seen - self.last_fit, 1000) // 2, 10)
+        cloud = self.fit(state, recent, bias, final=final)
+        self.calm = 0 if abs(self.level - level) > self.drift else self.calm + 1
+        self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
+        growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
+        self.last_fit = seen
+        self.next_fit = int(seen * (growth if self.on_values else 1.5)) + self.dim
+        first_dense = int(1.2 * quadratic_size(self.dim)) + 20 * self.dim
+        if seen < first_dense:
+            self.next_fit = min(self.next_fit, first_dense)
+        return cloud
+
+    def fit(self, state: State, recent: int, bias: float, *, final: bool) -> Tensor | None:
+        """Refit at the level of the last `recent` states, and return typical points `[N, dim]`.
+
+        A history too degenerate to fit gives None, and leaves the last fit in force.
+        """
+        beta = state.beta[0]
+        self.level = self.typical_level(beta, recent, bias)
+        try:
+            if self.on_values:
+                cloud = self._fit_values(beta, final=final)
+            else:
+                cloud = self._fit_draws(beta, len(state.position))
+        except torch.linalg.LinAlgError:
+            return None
+        self.spread = cloud.std(0, correction=0)
+        return cloud
+
+    def _fit_values(self, beta: Tensor, *, final: bool) -> Tensor:
+        """Fit to all evaluations, and return recent typical points."""
+        points, values = self.evaluated.latest(beta)
+        cloud = points[depths_below(self.level, values, self.dim, 4 * self.dim + 10)[0] <= 1]
+        if len(cloud) < 3:
+            return self.visited.latest(beta, 1)[0]
+        # While it is still learning, the fit is encouraged to lead beyond the points seen.
+        margin = 0.15 if final else 0.4 if self.calm else 1.0
+        self.surrogate.refit(points, values, level=self.level, margin=margin)
+        return cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
+
+    def _fit_draws(self, beta: Tensor, num_chains: int) -> Tensor:
+        """Fit to the chains' states but for the earliest, and return them."""
+        num_steps = max(1, min(3 * self.visited.total // 4, len(self.visited)) // num_chains)
+        cloud, values = self.visited.latest(beta, num_steps * num_chains)
+        cloud = cloud[:, : self.dim]
+        if not self.frozen and len(cloud.unique(dim=0)) >= 10:
+            chain = torch.arange(len(cloud), device=cloud.device) % num_chains
+            order = chain.argsort(stable=True)
+            self.surrogate.refit(cloud[order], values[order])
+        return cloud
