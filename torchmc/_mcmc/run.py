@@ -14,8 +14,10 @@ from torchmc._results.chains import SAMPLES
 from torchmc._rng import get_rng_state, set_rng_state
 from torchmc._space import by_name
 from torchmc._state import State, map_state
+from torchmc._stateful import restore
 from torchmc._storage.files import snapshot
 from torchmc._storage.journal import Rows
+from torchmc._storage.tuning_1 import from_format_1
 from torchmc._targets.density import Density
 
 
@@ -126,7 +128,7 @@ class Run:
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Go on from the `contents` of an earlier run."""
         resume, device = saved["resume"], self.density.space.device
-        self.sampler.load_state_dict(resume["sampler"])
+        restore(self.sampler, from_format_1(resume["sampler"]))
         self.warmup.load_state_dict(resume["warmup"])
         self.density.tally.load_state_dict(resume["tally"])
         self.sampler.compiler.load_state_dict(resume["compiler"])

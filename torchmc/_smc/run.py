@@ -16,8 +16,9 @@ from torchmc._smc.mixture_move import MixtureMove
 from torchmc._smc.population import Population
 from torchmc._smc.start import draw_prior
 from torchmc._state import State, map_state
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, restore
 from torchmc._storage.files import snapshot
+from torchmc._storage.tuning_1 import from_format_1
 from torchmc._targets.density import Density
 from torchmc._weights import log_mean_exp
 
@@ -103,7 +104,7 @@ class Run(Stateful):
         device = self.density.space.device
         self.state = map_state(lambda tensor: tensor.to(device), State(**saved["state"]))
         self.population.restore(self.state, saved["run"]["population._extra_state"])
-        self.load_state_dict(saved["run"])
+        restore(self, from_format_1(saved["run"]))
 
     def result(self) -> dict[str, Any]:
         """The particles as they stand, with what there is to warn of."""
