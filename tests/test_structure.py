@@ -12,6 +12,7 @@ LAYERS = [
     "_storage _targets diagnostics surrogates toys",
     "_learn",
     "_kernels _results",
+    "_run",
     "_integration _mcmc _smc optimize",
     "_pyro demo gp plot",
 ]

@@ -91,7 +91,7 @@ LONG = {**SHORT, "num_samples": 250}
 PARTICLES = {"num_particles": 100, "ess_fraction": 0.7}
 CASES = {
     "default_in_warmup": Case(mc.sample, default, 40, {"max_evaluations": 1200}),
-    "default_late_in_warmup": Case(mc.sample, default, 78, {"max_evaluations": 1200}),
+    "default_sampling": Case(mc.sample, default, 78, {"max_evaluations": 1200}),
     "default_noisy": Case(mc.sample, default, 50, {"max_evaluations": 1500}, noisy_bent),
     "hmc": Case(mc.sample, mc.HMC, 100, SHORT),
     "mala": Case(mc.sample, mc.MALA, 40, LONG),

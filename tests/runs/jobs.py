@@ -47,6 +47,19 @@ def wide_job(path=None, *, kill_in=None):
     return run(gaussian, mc.RandomWalk(), init=[1.0] * 100, **sizes, **saving)
 
 
+def orphaning_job(path, release):
+    """It forks a worker in mid-run and is killed. The worker lives until `release` is set."""
+
+    def fork_and_die():
+        if os.fork() == 0:
+            release.wait(60)
+            os._exit(0)
+        kill()
+
+    target = Counted(fail_at=5, failure=fork_and_die)
+    run(target, mc.RandomWalk(), num_warmup=10, num_samples=10, checkpoint=path)
+
+
 def main(job, args, options):
     torch.set_num_threads(1)
     job(*args, **options)

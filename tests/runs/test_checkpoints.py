@@ -11,6 +11,7 @@ from runs.make_format_1 import SETTINGS, default_model, fixture_model
 from runs.models import Counted, assert_same_chains, gaussian, raiser, run
 from torch import distributions as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torchmc as mc
 from torchmc._storage import checkpoint as checkpoint_module
@@ -50,7 +51,7 @@ def test_a_finished_run_extends_by_draws_or_by_budget(path, finished):
     target, options = Counted(), {"checkpoint": path, "resume": True}
     assert run(target, mc.RandomWalk(), num_samples=25, **options).log_prob.shape == (2, 25)
     assert_same_chains(run(target, mc.RandomWalk(), max_evaluations=102, **options), whole)
-    assert target.calls == 2 * 30
+    assert target.calls == 2 * 30 + 2  # each resume checks one saved point
 
     fewer = run(target, mc.RandomWalk(), num_samples=10, **options)
     assert torch.equal(fewer.log_prob, finished.log_prob)
@@ -133,7 +134,7 @@ def rewrite(path, **changes):
         (lambda path: path.write_bytes(pickle.dumps(Trap(path.with_name("ran")))), "not a torchmc"),
         (lambda path: torch.save(Trap(path.with_name("ran")), path), "not written by torchmc"),
         (lambda path: torch.save(nn.Linear(1, 1).state_dict(), path), "not written by torchmc"),
-        (lambda path: rewrite(path, version=2), "version 2.*Upgrade"),
+        (lambda path: rewrite(path, version=99), "version 99.*Upgrade"),
         (lambda path: rewrite(path, kind="posterior"), "holds posterior"),
     ],
 )
@@ -147,7 +148,7 @@ def test_a_bad_file_is_named_and_left_alone(path, finished, spoil, message):
 
 def test_draws_load_whatever_became_of_the_kernels_internals(path, finished):
     resume = torch.load(path, weights_only=True)["resume"]
-    rewrite(path, resume={**resume, "sampler": {"kernel.renamed": torch.zeros(3)}})
+    rewrite(path, resume={**resume, "tuning": {"kernel.renamed": torch.zeros(3)}})
     assert_same_chains(mc.load(path), finished)
     refused(path, ValueError, "does not fit this kernel")
 
@@ -255,7 +256,7 @@ def test_history_is_bounded_while_adaptation_goes_on(kernel, path):
     def tuning_bytes(num_samples):
         options = {"checkpoint": path, "resume": True, "num_chains": 256, "num_warmup": 60}
         run(Counted(), kernel(adaptation="vanishing"), num_samples=num_samples, **options)
-        tuning = torch.load(path, weights_only=True)["resume"]["sampler"].values()
+        tuning = tree_leaves(torch.load(path, weights_only=True)["resume"]["tuning"])
         return sum(part.nbytes for part in tuning if isinstance(part, torch.Tensor))
 
     assert tuning_bytes(40) * 1.1 > tuning_bytes(160)

@@ -35,16 +35,16 @@ def test_kernel_hmc_through_its_ascent_fits_and_walls(adaptation, noisy, tmp_pat
     whole = run(Walled(noisy), kernel, **OPTIONS)
     stages, calls = set(), 0
     for _ in range(OPTIONS["num_warmup"] + OPTIONS["num_samples"]):
-        target = Walled(noisy, allowance=NUM_CHAINS)
+        target = Walled(noisy, allowance=NUM_CHAINS + 1)  # a resume may check a saved point
         with pytest.raises(KeyboardInterrupt):
             run(target, kernel, checkpoint=path, resume=True, **OPTIONS)
         calls += target.calls
-        tuning = torch.load(path, weights_only=True)["resume"]["sampler"]
-        fitted = tuning["kernel._extra_state"]["num_leaps"]
-        stages.add("fitted" if fitted else tuning["adapter._extra_state"]["stage"])
-        if tuning["kernel.surrogate._extra_state"]["_walled"]:
+        tuning = torch.load(path, weights_only=True)["resume"]["tuning"]
+        stages.add("fitted" if tuning["kernel"]["num_leaps"] else tuning["adapter"]["stage"])
+        if tuning["kernel"]["surrogate"]["walled"]:
             stages.add("walled")
     target = Walled(noisy)
     assert_same_chains(run(target, kernel, checkpoint=path, resume=True, **OPTIONS), whole)
-    assert calls + target.calls == whole.num_evaluations
+    checks = 0 if noisy else OPTIONS["num_warmup"] + OPTIONS["num_samples"]
+    assert calls + target.calls == whole.num_evaluations + checks
     assert {"scales", "ascent", "fitted", "walled"} <= stages

@@ -93,7 +93,7 @@ def test_a_run_that_fails_again_and_again_equals_an_unbroken_one(name, tmp_path)
         assert caught.value is error
         if attempt:
             saved = torch.load(options["checkpoint"], weights_only=True)["resume"]["tally"]
-            saved = saved["_extra_state"]["num_evaluations"]
+            saved = saved["num_evaluations"]
         else:
             assert error.chains is None
 
@@ -103,8 +103,8 @@ def test_a_run_that_fails_again_and_again_equals_an_unbroken_one(name, tmp_path)
         assert torch.equal(partial.samples["a"], whole.samples["a"][:, :count])
     target = counted(name)
     assert_same_chains(run(target, KERNELS[name](), **options), whole)
-    assert target.batches <= 4 + reference.batches // 20
-    assert target.calls == whole.num_evaluations - saved
+    assert target.batches <= 5 + reference.batches // 20
+    assert target.calls == whole.num_evaluations - saved + (not target.noisy)
 
 
 @pytest.mark.parametrize("fail_at", [30, 78])

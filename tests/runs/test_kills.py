@@ -5,8 +5,8 @@ import signal
 
 import pytest
 import torch
-from runs.jobs import main, sample_job, smc_job, wide_job
-from runs.models import KERNELS, assert_same_chains
+from runs.jobs import main, orphaning_job, sample_job, smc_job, wide_job
+from runs.models import KERNELS, Counted, assert_same_chains, run
 
 import torchmc as mc
 
@@ -36,7 +36,7 @@ def test_sigkill_in_warmup(name, in_new_process, tmp_path):
     assert saved._warmup["step"][-1] == 60
     resumed, again = sample_job(name, path, every=60)
     assert_same_chains(resumed, whole)
-    assert saved.num_evaluations + again.calls == target.calls
+    assert saved.num_evaluations + again.calls == target.calls + (not target.noisy)
 
 
 @pytest.mark.parametrize("victim", ["run.pt.tmp", "run.pt.draws"])
@@ -47,6 +47,16 @@ def test_sigkill_in_the_middle_of_a_save(victim, in_new_process, tmp_path):
     assert in_new_process(wide_job, path) == 0
     assert_same_chains(mc.load(path), wide_job())
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_killed_run_leaves_no_lock_even_if_its_workers_live_on(in_new_process, tmp_path):
+    path, release = tmp_path / "run.pt", multiprocessing.get_context("forkserver").Event()
+    try:
+        assert in_new_process(orphaning_job, path, release) == -signal.SIGKILL
+        chains = run(Counted(), mc.RandomWalk(), checkpoint=path, resume=True)
+    finally:
+        release.set()
+    assert chains.log_prob.shape[1] == 10 and list(tmp_path.iterdir()) == [path]
 
 
 def test_sigterm_brings_the_checkpoint_up_to_date(in_new_process, tmp_path):

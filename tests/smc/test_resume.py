@@ -43,7 +43,7 @@ def test_a_run_that_keeps_failing_equals_an_unbroken_one(name, saving):
         assert "stopped early" in saved.warnings[0]
     target = counted(name)
     assert_same_particles(smc(target, kernel, **options, **saving), whole)
-    assert saved.num_evaluations + target.calls == unbroken.calls
+    assert saved.num_evaluations + target.calls == unbroken.calls + (not target.noisy)
 
 
 def test_the_particles_of_an_exception_make_a_checkpoint(saving):

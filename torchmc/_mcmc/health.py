@@ -82,7 +82,7 @@ def _shortfall(run: Run) -> Iterator[str]:
         cuts.append(f"{steps:,} of the {plan.num_warmup:,} warm-up steps")
     if plan.num_samples is not None and draws < plan.num_samples:
         cuts.append(f"{draws:,} of the {plan.num_samples:,} draws per chain")
-    if cuts and plan.max_evaluations is not None:
+    if cuts and plan.max_evaluations is not None and run.is_finished():
         yield (
             f"max_evaluations={plan.max_evaluations} allowed only {' and '.join(cuts)}. Raise it, "
             "or leave the lengths to the driver."

@@ -1,63 +1,116 @@
-"""Bringing a run into being: afresh, or from a checkpoint."""
+"""An MCMC run as a job for the loop: begun afresh or from a checkpoint, shown, and concluded."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchmc._checks import check_memory
 from torchmc._kernels.base import Kernel
-from torchmc._mcmc.plan import Plan, Request
-from torchmc._mcmc.run import Run
+from torchmc._mcmc.health import diagnose
+from torchmc._mcmc.plan import Plan, Request, make_plan
+from torchmc._mcmc.run import Run, unpack_plan
 from torchmc._mcmc.start import start_at, start_from_prior, start_near
+from torchmc._results.chains import KIND, Chains
+from torchmc._run import Job, Status
+from torchmc._run.records import (
+    check_same_likelihood,
+    check_same_prior,
+    prior_fingerprint,
+    unpack_state,
+)
 from torchmc._space import Space
-from torchmc._state import State, map_state
 from torchmc._storage.checkpoint import Checkpoint
-from torchmc._storage.identity import check_same_prior, check_same_run, prior_fingerprint
+from torchmc._storage.identity import check_same_run, identify
 from torchmc._targets.density import Density
 
-
-def start_run(
-    kernel: Kernel, density: Density, plan: Plan, identity: dict[str, Any], init: Any, starts: Any
-) -> Run:
-    """Check the start and the size of a fresh run, and only then evaluate the target."""
-    space, num_chains, grad = density.space, plan.num_chains, kernel.needs_grad
-    _check_size(plan, space, kernel)
-    if starts is not None:
-        state = start_at(density, space.read("starts", starts, num_chains), grad=grad)
-    elif init is not None:
-        state = start_near(density, space.read("init", init), num_chains, grad=grad)
-    else:
-        state = start_from_prior(
-            density, num_chains, grad=grad, max_evaluations=plan.warmup_evaluations
-        )
-    origin = {"identity": identity, "prior": prior_fingerprint(space, state.position)}
-    return Run(kernel, density, state, plan, origin)
+_RECENT_DRAWS = 200
 
 
-def resume_run(
-    kernel: Kernel,
-    density: Density,
-    request: Request,
-    identity: dict[str, Any],
-    checkpoint: Checkpoint,
-) -> Run:
-    """Rebuild the run in `checkpoint`, without evaluating the target."""
-    assert checkpoint.saved is not None
-    path, resume, space = checkpoint.path, checkpoint.saved["resume"], density.space
-    origin, plan = resume["origin"], Plan(**resume["plan"]).extended(request)
-    check_same_run(path, {**origin["identity"], **vars(plan)}, {**identity, **request.given()})
-    start = map_state(lambda tensor: tensor.to(space.device), State(**resume["start"]))
-    check_same_prior(path, origin["prior"], space, start.position)
-    _check_size(plan, space, kernel)
-    run = Run(kernel, density, start, plan, origin)
-    try:
-        run.restore(checkpoint.saved)
-    except (KeyError, RuntimeError) as error:
-        raise ValueError(
-            f"The tuning in {path} does not fit this kernel. Resume with the kernel and the "
-            "torchmc release that wrote it; load() opens its draws in any case."
-        ) from error
-    return run
+class Sampling(Job[Chains]):
+    """What `sample` was asked for, and from `start` or `restore` on, the `run` that does it."""
+
+    kind = KIND
+    run: Run
+
+    def __init__(
+        self, kernel: Kernel, density: Density, request: Request, init: Any, starts: Any
+    ) -> None:
+        self.kernel, self.density, self.request = kernel, density, request
+        self.init, self.starts = init, starts
+
+    def identity(self) -> dict[str, Any]:
+        return identify(self.density.space, self.kernel, noisy=self.density.traits.noisy)
+
+    def start(self) -> None:
+        """Check the start and the size of a fresh run, and only then evaluate the target."""
+        density, space, grad = self.density, self.density.space, self.kernel.needs_grad
+        plan = make_plan(self.request, self.kernel, space.dim)
+        _check_size(plan, space, self.kernel)
+        if self.starts is not None:
+            state = start_at(density, space.read("starts", self.starts, plan.num_chains), grad=grad)
+        elif self.init is not None:
+            state = start_near(density, space.read("init", self.init), plan.num_chains, grad=grad)
+        else:
+            state = start_from_prior(
+                density, plan.num_chains, grad=grad, max_evaluations=plan.warmup_evaluations
+            )
+        self.run = Run(self.kernel, density, state, plan, prior_fingerprint(space, state.position))
+
+    def restore(self, saved: Mapping[str, Any], path: Path) -> None:
+        resume, space = saved["resume"], self.density.space
+        plan = unpack_plan(resume["plan"]).extended(self.request)
+        check_same_run(path, vars(plan), self.request.given())
+        check_same_prior(path, space, resume["prior"])
+        _check_size(plan, space, self.kernel)
+        start = unpack_state(resume["start"], space.device)
+        self.run = Run(self.kernel, self.density, start, plan, resume["prior"])
+        try:
+            self.run.restore(saved)
+        except (KeyError, RuntimeError) as error:
+            raise ValueError(
+                f"The tuning in {path} does not fit this kernel. Resume with the kernel that "
+                "wrote it; load() opens its draws in any case."
+            ) from error
+        if not self.finished:
+            check_same_likelihood(path, self.density, self.run.state)
+
+    @property
+    def finished(self) -> bool:
+        return self.run.is_finished()
+
+    def step(self) -> None:
+        self.run.step()
+
+    def status(self) -> Status:
+        run, detail = self.run, ""
+        place = "warm-up" if run.sampler.warming_up else "sampling"
+        if run.trace.count:
+            detail = f"{run.trace.recent_acceptance(_RECENT_DRAWS):.0%} accepted"
+        if run.plan.max_evaluations is None:
+            return Status(place, run.num_steps, run.planned_steps, "steps", detail)
+        return Status(place, run.num_evaluations, run.plan.max_evaluations, "evaluations", detail)
+
+    def mark(self) -> dict[str, Any]:
+        return self.run.mark()
+
+    def contents(self) -> dict[str, Any]:
+        return {"result": self.run.header(), "rows": self.run.rows()}
+
+    def save(self, file: Checkpoint, mark: Mapping[str, Any]) -> None:
+        file.write({"result": self.run.header(), "resume": mark}, self.run.rows)
+
+    def result(self, contents: dict[str, Any]) -> Chains:
+        rows, count = contents["rows"], self.run.plan.num_samples
+        # A resumed run may have more draws than were asked for. Its file keeps them all.
+        if count is not None and rows["position"].shape[1] > count:
+            rows = {key: value[:, :count].clone() for key, value in rows.items()}
+            contents = {**contents, "rows": rows, "resume": None}
+        return Chains(contents, self.kernel)
+
+    def doubts(self, result: Chains) -> list[str]:
+        return diagnose(self.run, result)
 
 
 def _check_size(plan: Plan, space: Space, kernel: Kernel) -> None:

@@ -1,7 +1,6 @@
 """One MCMC run, step by step, in a form that can be saved between any two steps."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -11,25 +10,37 @@ from torchmc._mcmc.plan import Plan
 from torchmc._mcmc.sampler import Sampler
 from torchmc._mcmc.trace import Trace, WarmupTrace
 from torchmc._results.chains import SAMPLES
-from torchmc._rng import get_rng_state, set_rng_state
+from torchmc._run.records import pack_state, pack_tally, restore_tally, unpack_state
 from torchmc._space import by_name
-from torchmc._state import State, map_state
-from torchmc._stateful import restore
+from torchmc._state import State
+from torchmc._stateful import restore, save
 from torchmc._storage.files import snapshot
 from torchmc._storage.journal import Rows
-from torchmc._storage.tuning_1 import from_format_1
 from torchmc._targets.density import Density
+
+# The saved keys of a `Plan`, in the order of its fields.
+_PLAN_KEYS = (
+    "num_chains",
+    "num_warmup",
+    "flexible",
+    "warmup_evaluations",
+    "thin",
+    "num_samples",
+    "max_evaluations",
+    "compile",
+)
+
+
+def unpack_plan(saved: Mapping[str, Any]) -> Plan:
+    return Plan(*[saved[key] for key in _PLAN_KEYS])
 
 
 class Run:
     """A sampler, its chains and their records.
 
-    An exception can strike in the middle of a step, with tuning and random streams half advanced.
-    So what is saved is never the live run, but the copy that `mark` last made of it.
-
     Args:
         start: The chains' first state, on which the kernel is set up.
-        origin: Facts about the run that are saved with it, to recognise it by.
+        prior: The prior's fingerprint, which is saved to recognise the run by.
     """
 
     def __init__(
@@ -38,7 +49,7 @@ class Run:
         density: Density,
         start: State,
         plan: Plan,
-        origin: dict[str, Any],
+        prior: dict[str, Any],
     ) -> None:
         self.kernel, self.density, self.plan, self.state = kernel, density, plan, start
         self.sampler = Sampler(
@@ -55,8 +66,8 @@ class Run:
         self.sampling_steps = 0
         self._reserved = False
         self._diverged: Tensor | None = None
-        self._fixed = {"origin": origin, "plan": asdict(plan), "start": snapshot(vars(start))}
-        self._marked: dict[str, Any] = {}
+        saved_plan = dict(zip(_PLAN_KEYS, vars(plan).values(), strict=True))
+        self._fixed = {"prior": prior, "plan": saved_plan, "start": pack_state(start)}
         self._frozen_tuning: dict[str, Any] | None = None
 
     @property
@@ -106,38 +117,36 @@ class Run:
             self.trace.append(state, info.accepted, self._diverged, self.num_evaluations)
             self._diverged = None
 
-    def mark(self) -> None:
+    def mark(self) -> dict[str, Any]:
         """Copy everything that the next step can change, unless the target has returned +inf."""
         self.density.raise_on_infinite()
         tuning = self._frozen_tuning or snapshot(
-            {"sampler": self.sampler.state_dict(), "warmup": self.warmup.state_dict()}
+            {"tuning": save(self.sampler), "warmup": self.warmup.pack()}
         )
         if not self.sampler.warming_up and self.kernel.adaptation == "warmup":
             self._frozen_tuning = tuning
-        self._marked = {
+        return {
             **self._fixed,
             **tuning,
-            "state": snapshot(vars(self.state)),
-            "tally": snapshot(self.density.tally.state_dict()),
-            "compiler": snapshot(self.sampler.compiler.state_dict()),
+            "state": pack_state(self.state),
+            "tally": pack_tally(self.density),
+            "compiler": self.sampler.compiler.level,
             "sampling_steps": self.sampling_steps,
             "diverged": self._diverged,
-            "rng": get_rng_state(self.density.space.device),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Go on from the `contents` of an earlier run."""
+        """Go on from the file of an earlier run."""
         resume, device = saved["resume"], self.density.space.device
-        restore(self.sampler, from_format_1(resume["sampler"]))
-        self.warmup.load_state_dict(resume["warmup"])
-        self.density.tally.load_state_dict(resume["tally"])
-        self.sampler.compiler.load_state_dict(resume["compiler"])
-        self.state = map_state(lambda tensor: tensor.to(device), State(**resume["state"]))
+        restore(self.sampler, resume["tuning"])
+        self.warmup.restore(resume["warmup"])
+        restore_tally(self.density, resume["tally"])
+        self.sampler.compiler.level = resume["compiler"]
+        self.state = unpack_state(resume["state"], device)
         self.sampling_steps = resume["sampling_steps"]
         self._diverged = None if resume["diverged"] is None else resume["diverged"].to(device)
         # Draws made after the last mark are made again, the same.
         self.trace.restore(saved["rows"], self.sampling_steps // self.plan.thin)
-        set_rng_state(resume["rng"], device)
 
     def rows(self, start: int = 0) -> Rows:
         """The draws from `start` on, with their constrained values."""
@@ -146,8 +155,8 @@ class Run:
         return {**{SAMPLES + name: value.contiguous() for name, value in values.items()}, **rows}
 
     def header(self) -> dict[str, Any]:
-        """All of the run's file but its rows."""
-        result = {
+        """The entry "result" of the run's file."""
+        return {
             "named": self.density.space.named,
             "num_evaluations": self.num_evaluations,
             "num_warmup": self.sampler.warmup_steps,
@@ -155,8 +164,3 @@ class Run:
             "warnings": [],
             "warmup": self.warmup.columns(),
         }
-        return {"result": result, "resume": self._marked or None}
-
-    def contents(self) -> dict[str, Any]:
-        """All of the run's file, which is also what `Chains` is made from."""
-        return {**self.header(), "rows": self.rows()}

@@ -1,11 +1,13 @@
 """What a run records: its draws, and the course of its warm-up."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torchmc._results.chains import EXTRAS
 from torchmc._state import Info, State, temper
-from torchmc._stateful import Stateful
 from torchmc._storage.journal import Rows
 from torchmc._targets.density import SIGN
 
@@ -95,18 +97,21 @@ class Trace:
         }
 
 
-class WarmupTrace(Stateful):
+class WarmupTrace:
     """Evenly spaced points of warm-up. When there are too many, every other one is dropped."""
 
-    stride: int
-    acceptances: Tensor
-    points: Tensor
-
     def __init__(self, state: State) -> None:
-        super().__init__()
         width = 3 + min(len(state.position), _WARMUP_CHAINS)
-        zeros = state.position.new_zeros(0, width, dtype=torch.float64)
-        self._keep(stride=1, acceptances=zeros.new_zeros(len(state.position)), points=zeros)
+        self.points = state.position.new_zeros(0, width, dtype=torch.float64)
+        self.acceptances = self.points.new_zeros(len(state.position))
+        self.stride = 1
+
+    def pack(self) -> dict[str, Any]:
+        return {"stride": self.stride, "acceptances": self.acceptances, "points": self.points}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.stride, self.points = saved["stride"], saved["points"].to(self.points)
+        self.acceptances.copy_(saved["acceptances"])
 
     def update(self, step: int, state: State, info: Info, evaluations: int) -> None:
         self.acceptances.add_(info.accepted)

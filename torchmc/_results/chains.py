@@ -19,7 +19,7 @@ from torchmc._results.summary import (
     weighted_mean,
 )
 from torchmc._space import UNNAMED, Values, by_name
-from torchmc._storage.files import PathLike, as_path, check_writable, write_file
+from torchmc._storage.files import PathLike, save_file
 from torchmc._storage.journal import Rows
 from torchmc._targets.density import SIGN
 
@@ -127,9 +127,7 @@ class Chains:
 
         An existing file is replaced, and only once the new one is complete.
         """
-        path = as_path("path", path)
-        check_writable(path)
-        write_file(path, KIND, self._contents)
+        save_file(path, KIND, self._contents)
 
     def __repr__(self) -> str:
         shapes = [f"{printable(k)} {list(v.shape)}" for k, v in by_name(self.samples).items()]

@@ -13,7 +13,7 @@ from torchmc._results.summary import Summary, flatten, printable, weighted_colum
 from torchmc._rng import seeded
 from torchmc._space import Space, Values, by_name
 from torchmc._state import State
-from torchmc._storage.files import PathLike, as_path, check_writable, write_file
+from torchmc._storage.files import PathLike, save_file
 from torchmc._weights import merge_copies, systematic
 
 KIND = "particles"
@@ -133,9 +133,7 @@ class Particles:
 
         An existing file is replaced, and only once the new one is complete.
         """
-        path = as_path("path", path)
-        check_writable(path)
-        write_file(path, KIND, self._contents)
+        save_file(path, KIND, self._contents)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{k} {list(v.shape)}" for k, v in by_name(self.samples).items())

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from torchmc._kernels.base import Kernel
 from torchmc._results.particles import KIND, Particles
-from torchmc._smc.drive import drive
+from torchmc._run import Loop
 from torchmc._smc.run import Run
 from torchmc._smc.start import check_weights, draw_prior, prior_space
 from torchmc._space import Values
 from torchmc._state import State
-from torchmc._storage.checkpoint import open_checkpoint
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
 from torchmc._targets.particle_filter import Filtered, ParticleFilter
@@ -38,6 +37,7 @@ def smc2(
     num_moves: int | None = None,
     ess_fraction: float = 0.5,
     grow_filters: bool = True,
+    max_seconds: float | None = None,
     seed: int | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: float = 60.0,
@@ -60,6 +60,7 @@ def smc2(
         ess_fraction: Resample when the effective sample size falls below this share.
         grow_filters: Start over with larger filters, of up to 32 times the size, when their
             estimates get too noisy.
+        max_seconds: Stop after this long, with a warning and a result that can be resumed.
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
         checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
         checkpoint_every: Seconds between saves; 0 saves after every move.
@@ -89,8 +90,16 @@ def smc2(
         ess_fraction=ess_fraction,
         grow_filters=bool(grow_filters),
     )
-    file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
-    return drive(run, file, seed=seed, progress=progress)
+    with Loop(
+        KIND,
+        max_seconds=max_seconds,
+        seed=seed,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    ) as loop:
+        return loop.drive(run)
 
 
 class _Prefix(Target):
@@ -121,9 +130,6 @@ class Assimilation(Run):
     """
 
     driver = "smc2"
-    length: int
-    size: int
-    checksum: float
 
     def __init__(self, density: Density, *args: Any, grow_filters: bool, **options: Any) -> None:
         super().__init__(density, *args, **options)
@@ -131,15 +137,15 @@ class Assimilation(Run):
         self.total, self.first_size = len(model.observations), model.num_particles
         self.largest_size = self.first_size * (_TOTAL_GROWTH if grow_filters else 1)
         model._check_memory(self.count, self.first_size)
-        self._keep(length=0, size=self.first_size, checksum=0.0)
+        self.length, self.size, self.checksum = 0, self.first_size, 0.0
 
     @property
     def _prefix(self) -> Any:
         return self.density.target
 
-    def options(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         grows = self.largest_size > self.first_size
-        return {**super().options(), "filter size": self.first_size, "grow_filters": grows}
+        return {**super().identity(), "filter size": self.first_size, "grow_filters": grows}
 
     def place(self) -> str:
         return f"observation {self.length} of {self.total}"
@@ -147,7 +153,14 @@ class Assimilation(Run):
     def share_done(self) -> float:
         return self.length / self.total
 
-    def check_resumed(self, path: Path) -> None:
+    def _course(self) -> dict[str, Any]:
+        return {"length": self.length, "size": self.size, "checksum": self.checksum}
+
+    def _follow(self, course: Mapping[str, Any]) -> None:
+        self.length, self.size, self.checksum = course["length"], course["size"], course["checksum"]
+
+    def restore(self, saved: Mapping[str, Any], path: Path) -> None:
+        super().restore(saved, path)
         if self.length > self.total or not math.isclose(
             self.checksum, self._checksum(), rel_tol=1e-9
         ):
@@ -179,9 +192,7 @@ class Assimilation(Run):
     def _advance(self, state: State) -> State:
         if self._stage_is_due():
             return self._rejuvenate(state)
-        while not self._stage_is_due():
-            state = self._add(state)
-        return state
+        return self._add(state)
 
     def _stage_is_due(self) -> bool:
         uneven = effective_size(self.log_weights) < self.ess_fraction * self.count

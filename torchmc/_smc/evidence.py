@@ -1,13 +1,13 @@
 """Estimates of the log evidence from one SMC run, with their errors."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from torchmc._stateful import Stateful
 from torchmc._weights import log_mean_exp
 
 _FEWEST_FAMILIES = 15
@@ -34,7 +34,7 @@ def _small_sample_factor(family: Tensor) -> float:
     return 1 / max(1 - 1 / _num_families(family), 0.25)
 
 
-class EvidenceTracker(Stateful):
+class EvidenceTracker:
     """Multiplies the stages' mean weights together, and follows the genealogy for the error.
 
     To first order the error of the log evidence is the sum, over stages and particles, of
@@ -43,24 +43,28 @@ class EvidenceTracker(Stateful):
     the effect of poor mixing too. Families die out, so the count restarts when few are left.
     """
 
-    value: float
-    closed_variance: float
-    family: Tensor
-    totals: Tensor
-
     def __init__(self, count: int, device: torch.device) -> None:
-        super().__init__()
-        self._keep(
-            value=0.0,
-            closed_variance=0.0,
-            family=torch.arange(count, device=device),
-            totals=torch.zeros(count, dtype=torch.float64, device=device),
-        )
+        self.value = self.closed_variance = 0.0
+        self.family = torch.arange(count, device=device)
+        self.totals = torch.zeros(count, dtype=torch.float64, device=device)
+
+    def pack(self) -> dict[str, Any]:
+        return {
+            "value": self.value,
+            "closed_variance": self.closed_variance,
+            "family": self.family,
+            "totals": self.totals,
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.value, self.closed_variance = saved["value"], saved["closed_variance"]
+        self.family, self.totals = saved["family"].to(self.family), saved["totals"].to(self.totals)
 
     def absorb(self, log_weights: Tensor, ancestors: Tensor) -> None:
         """Count a stage with these `log_weights`, after which `ancestors` were resampled."""
         self.value += log_mean_exp(log_weights).item()
-        self.totals.index_add_(0, self.family, log_weights.softmax(0) - 1 / len(log_weights))
+        surplus = log_weights.softmax(0) - 1 / len(log_weights)
+        self.totals = self.totals.index_add(0, self.family, surplus)
         if _num_families(self.family[ancestors]) < _FEWEST_FAMILIES:
             self.closed_variance += self._open_variance()
             self.family = torch.arange(len(ancestors), device=ancestors.device)

@@ -1,15 +1,16 @@
 """Generations of importance draws, each from a proposal tuned on those before it."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from tqdm import tqdm
 
 from torchmc._kernels.constrained import Unconstrained
+from torchmc._run.records import pack_state, unpack_state
 from torchmc._smc.gradient_proposals import (
     Field,
     Outline,
@@ -28,7 +29,6 @@ _MOST_GENERATIONS = 40
 # While learning, weights are flattened until they keep this share of a generation.
 _LEARNING_ESS = 0.15
 _SURROGATE_POINTS = 2000
-_BATCH = 2000
 
 
 class Generation(NamedTuple):
@@ -41,33 +41,62 @@ class Generation(NamedTuple):
 class Generations:
     """Draws generations, each from a proposal that is tuned on those before it.
 
+    A generation is drawn whole, and then evaluated batch by batch.
+
     Attributes:
-        powers: For each generation, the power on its weights that leaves enough of it to learn
-            from. It reaches 1 once the proposal resembles the target.
+        drawn: The generations, as far as they have been evaluated.
+        waiting: The draws of the last generation that have not been.
+        log_proposal: What to subtract from the log densities of `waiting`.
+        powers: For each whole generation, the power on its weights that leaves enough of it to
+            learn from. It reaches 1 once the proposal resembles the target.
     """
 
-    def __init__(self, density: Density, bar: tqdm) -> None:
-        self.density, self.space, self.bar = density, density.space, bar
+    def __init__(self, density: Density) -> None:
+        self.density, self.space = density, density.space
         self.drawn: list[Generation] = []
+        self.waiting = self.log_proposal = torch.zeros(0)
         self.powers: list[float] = []
         self.path: list[dict[str, float]] = []
 
-    def first_generation(self, parts: Mapping[str, Distribution] | None, count: int) -> Generation:
+    def pack(self) -> dict[str, Any]:
+        return {
+            "drawn": [
+                {"state": pack_state(state), "log_weights": log_weights}
+                for state, log_weights in self.drawn
+            ],
+            "waiting": self.waiting,
+            "log_proposal": self.log_proposal,
+            "powers": list(self.powers),
+            "path": list(self.path),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        device = self.space.device
+        self.drawn = [
+            Generation(unpack_state(part["state"], device), part["log_weights"].to(device))
+            for part in saved["drawn"]
+        ]
+        self.waiting, self.log_proposal = (saved[k].to(device) for k in ("waiting", "log_proposal"))
+        self.powers, self.path = list(saved["powers"]), list(saved["path"])
+
+    def first_generation(self, parts: Mapping[str, Distribution] | None, count: int) -> None:
         if parts is None:
-            state = self._evaluate(draw_prior(self.space, count))
-            return self._record(state, state.log_likelihood.double())
-        proposal = Unconstrained(parts, self.space, count, batched=False)
-        position = proposal.sample()
-        return self._weigh(position, proposal.log_prob(position))
+            position = draw_prior(self.space, count)
+            self._queue(position, self.space.log_prior(position)[1])
+        else:
+            proposal = Unconstrained(parts, self.space, count, batched=False)
+            position = proposal.sample()
+            self._queue(position, proposal.log_prob(position))
 
     def next_generation(
         self, method: str, surrogate: Surrogate | None, count: int, num_steps: int
-    ) -> Generation:
+    ) -> None:
         outline = self._outline()
         field = self._exact_field if surrogate is None else self._learned_field(surrogate, outline)
         if method == "gradient":
-            return self._weigh(*langevin_draws(outline, field, count))
-        return self._weigh(*hamiltonian_draws(outline, field, count, num_steps))
+            self._queue(*langevin_draws(outline, field, count))
+        else:
+            self._queue(*hamiltonian_draws(outline, field, count, num_steps))
 
     def learn(self, surrogate: Surrogate | None, count: int) -> None:
         """Draw one more generation, only to learn from."""
@@ -77,7 +106,23 @@ class Generations:
         # The draws still stand for a flattened target, for which its gradient is far too steep.
         mixture = self._outline().mixture
         position = mixture.sample(count)
-        self._weigh(position, mixture.log_prob(position))
+        self._queue(position, mixture.log_prob(position))
+
+    def evaluate(self, count: int) -> None:
+        """Weigh the next `count` of the waiting draws."""
+        position = self.waiting[:count]
+        state = self.density(position, position.new_ones(len(position)))
+        self.density.raise_on_infinite()
+        log_weights = (state.log_prior.double() - self.log_proposal[:count]) + state.log_likelihood
+        log_weights = log_weights.nan_to_num(-math.inf, -math.inf, -math.inf)
+        if len(self.drawn) > len(self.powers):
+            earlier = self.drawn.pop()
+            state = map_state(lambda *parts: torch.cat(parts), earlier.state, state)
+            log_weights = torch.cat([earlier.log_weights, log_weights])
+        self.drawn.append(Generation(state, log_weights))
+        self.waiting, self.log_proposal = self.waiting[count:], self.log_proposal[count:]
+        if not len(self.waiting):
+            self._close(state, log_weights)
 
     def has_learned(self, num_generations: int | None) -> bool:
         powers = self.powers
@@ -106,6 +151,8 @@ class Generations:
         return Outline.of(cloud)
 
     def _learned_field(self, surrogate: Surrogate, outline: Outline) -> Field:
+        # Each fit starts from nothing, so a checkpoint need not hold the last one.
+        surrogate = copy.deepcopy(surrogate)
         if surrogate._uses_values:
             points = torch.cat([state.position for state, _ in self.drawn]).double()
             values = torch.cat([state.log_prob for state, _ in self.drawn]).double()
@@ -129,24 +176,13 @@ class Generations:
         gradient = self.density.gradient(position, position.new_ones(len(position)))
         return gradient.double()
 
-    def _evaluate(self, position: Tensor) -> State:
-        states = []
-        for part in position.to(self.space.dtype).split(_BATCH):
-            states.append(self.density(part, part.new_ones(len(part))))
-            self.bar.update(self.density.tally.num_evaluations - self.bar.n)
-        return map_state(lambda *parts: torch.cat(parts), *states)
+    def _queue(self, position: Tensor, log_proposal: Tensor) -> None:
+        self.waiting, self.log_proposal = position.to(self.space.dtype), log_proposal
 
-    def _weigh(self, position: Tensor, log_proposal: Tensor) -> Generation:
-        state = self._evaluate(position)
-        log_weights = state.log_prob.double() - log_proposal
-        return self._record(state, log_weights.nan_to_num(-math.inf, -math.inf, -math.inf))
-
-    def _record(self, state: State, log_weights: Tensor) -> Generation:
+    def _close(self, state: State, log_weights: Tensor) -> None:
         check_weights(self.density, state, log_weights, f"in generation {len(self.path) + 1}")
-        self.drawn.append(Generation(state, log_weights))
         self.powers.append(
             flatten_to_size(log_weights, _LEARNING_ESS * log_weights.isfinite().sum().item())
         )
         count = self.density.tally.num_evaluations
         self.path.append({"ess": effective_size(log_weights), "num_evaluations": count})
-        return self.drawn[-1]

@@ -1,28 +1,41 @@
 """Importance sampling: plain, or from a proposal that is learned and follows a gradient."""
 
 import copy
-import warnings
+import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributions import Distribution
-from tqdm import tqdm
 
 from torchmc._checks import check_choice, check_int, check_memory
 from torchmc._distributions import cast_distribution, tensors_of
 from torchmc._kernels.constrained import conform
-from torchmc._results.particles import Particles, make_result
-from torchmc._results.warning import SamplingWarning, nan_warnings, rounding_warnings
-from torchmc._rng import seeded
-from torchmc._smc.generations import Generation, Generations
+from torchmc._results.particles import KIND, Particles, make_result
+from torchmc._results.warning import nan_warnings, rounding_warnings
+from torchmc._run import Job, Loop, Status
+from torchmc._run.records import (
+    check_same_likelihood,
+    check_same_prior,
+    pack_tally,
+    prior_fingerprint,
+    restore_tally,
+)
+from torchmc._smc.generations import Generations
 from torchmc._smc.start import prior_space
 from torchmc._space import UNNAMED, Prior, Space
+from torchmc._storage.files import PathLike
+from torchmc._storage.identity import identify
+from torchmc._storage.options import describe
 from torchmc._supports import support_of
 from torchmc._targets.density import Density
 from torchmc._targets.target import NoPriorError, Target, as_target
-from torchmc._weights import log_mean_exp, pareto_k
+from torchmc._weights import effective_size, log_mean_exp, pareto_k
 from torchmc.surrogates import Surrogate, ValueRegression
+
+# Draws to a step. A model with no gradient is likely to be slow, and is saved more often.
+_BATCH, _SLOW_BATCH = 2000, 250
 
 
 def importance_sample(
@@ -34,7 +47,11 @@ def importance_sample(
     gradient: str | Surrogate = "learned",
     num_generations: int | None = None,
     num_steps: int = 10,
+    max_seconds: float | None = None,
     seed: int | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float = 60.0,
+    resume: bool = False,
     progress: bool = True,
 ) -> Particles:
     """Weight independent draws from `q` by `target / q`; the mean weight estimates the evidence.
@@ -53,8 +70,15 @@ def importance_sample(
             at one evaluation each, or an estimator from `surrogates` to learn it with.
         num_generations: How many generations to learn from. By default, until the weights settle.
         num_steps: The leapfrog steps of "hamiltonian".
+        max_seconds: Stop after this long, with a warning and a result that can be resumed.
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
+        checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
+        checkpoint_every: Seconds between saves; 0 saves after every batch.
+        resume: Go on from `checkpoint` if it exists, with the same result as an unbroken run.
         progress: Whether to show a progress bar.
+
+    Returns:
+        Weighted draws. After an exception the latest ones are in its attribute `particles`.
 
     Warns:
         SamplingWarning: If Pareto k or the effective sample size shows that the weights cannot be
@@ -76,26 +100,133 @@ def importance_sample(
     density = Density(target, space)
     surrogate = _check_gradient(density, method, gradient, num_generations)
     parts = None if proposal is None else _proposal_parts(proposal, space)
+    job = Importance(density, parts, surrogate, count, method, num_generations, num_steps)
+    with Loop(
+        KIND,
+        max_seconds=max_seconds,
+        seed=seed,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    ) as loop:
+        return loop.drive(job)
 
-    bar = tqdm(disable=not progress, unit=" evaluations", dynamic_ncols=True)
-    with seeded(seed, space.device), torch.no_grad(), bar:
-        sampler = Generations(density, bar)
-        if method == "plain":
-            bar.total = count
-            final = sampler.first_generation(parts, count)
+
+class Importance(Job[Particles]):
+    """Draws the generations that it learns from, and then the one that it returns.
+
+    Attributes:
+        last: Whether the generation under way is the one to return.
+    """
+
+    kind = KIND
+
+    def __init__(
+        self,
+        density: Density,
+        parts: Mapping[str, Distribution] | None,
+        surrogate: Surrogate | None,
+        count: int,
+        method: str,
+        num_generations: int | None,
+        num_steps: int,
+    ) -> None:
+        self.density, self.parts, self.surrogate, self.count = density, parts, surrogate, count
+        self.method, self.num_generations, self.num_steps = method, num_generations, num_steps
+        self.sampler, self.last = Generations(density), method == "plain"
+        self.size = count if self.last else max(min(count, 1000), 100 + 50 * density.space.dim)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "driver": "importance_sample",
+            "num_particles": self.count,
+            "method": self.method,
+            "num_generations": self.num_generations,
+            "num_steps": self.num_steps,
+            **dict(describe("proposal", self.parts)),
+            **dict(describe("gradient", self.surrogate)),
+            **identify(self.density.space, None, noisy=self.density.traits.noisy),
+        }
+
+    @torch.no_grad()
+    def start(self) -> None:
+        self.sampler.first_generation(self.parts, self.size)
+        self._prior = prior_fingerprint(self.density.space, self.sampler.waiting)
+
+    @property
+    def finished(self) -> bool:
+        return self.last and not len(self.sampler.waiting)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        sampler = self.sampler
+        if len(sampler.waiting):
+            sampler.evaluate(_BATCH if self.density.traits.differentiable else _SLOW_BATCH)
+        elif sampler.has_learned(self.num_generations):
+            sampler.next_generation(self.method, self.surrogate, self.count, self.num_steps)
+            self.last = True
         else:
-            size = max(min(count, 1000), 100 + 50 * space.dim)
-            sampler.first_generation(parts, size)
-            while not sampler.has_learned(num_generations):
-                sampler.learn(surrogate, size)
-            final = sampler.next_generation(method, surrogate, count, num_steps)
-        uncovered = method == "plain" and parts is not None and _misses_support(parts, space)
+            sampler.learn(self.surrogate, self.size)
 
-    particles = _particles(density, final, sampler.path)
-    particles.warnings.extend(_doubts(density, final, particles, uncovered))
-    for message in particles.warnings:
-        warnings.warn(message, SamplingWarning, stacklevel=2)
-    return particles
+    def status(self) -> Status:
+        done = self.density.tally.num_evaluations
+        total = done + len(self.sampler.waiting) if self.last else None
+        return Status("sampling" if self.last else "learning", done, total, "evaluations")
+
+    def mark(self) -> dict[str, Any] | None:
+        if not self.sampler.drawn:
+            return None
+        return {
+            "prior": self._prior,
+            "tally": pack_tally(self.density),
+            "generations": self.sampler.pack(),
+            "last": self.last,
+        }
+
+    def rewind(self, mark: Mapping[str, Any]) -> None:
+        self._prior, self.last = mark["prior"], mark["last"]
+        restore_tally(self.density, mark["tally"])
+        self.sampler.restore(mark["generations"])
+
+    def restore(self, saved: Mapping[str, Any], path: Path) -> None:
+        check_same_prior(path, self.density.space, saved["resume"]["prior"])
+        self.rewind(saved["resume"])
+        if not self.finished:
+            check_same_likelihood(path, self.density, self.sampler.drawn[-1].state)
+
+    def contents(self) -> dict[str, Any]:
+        """The latest generation. Any of them, or any part of one, is an importance sample."""
+        state, log_weights = self.sampler.drawn[-1]
+        count, ess = len(log_weights), effective_size(log_weights)
+        result = make_result(
+            self.density.space,
+            state,
+            log_weights,
+            log_evidence=log_mean_exp(log_weights).item(),
+            variance=max(0.0, (count / ess - 1) / (count - 1)) if count > 1 else math.inf,
+            num_evaluations=self.density.tally.num_evaluations,
+            path=self.sampler.path,
+            pareto_k=pareto_k(log_weights),
+        )
+        unfinished = f"The run stopped early; these are the {count:,} latest draws."
+        return {"result": {**result, "warnings": [] if self.finished else [unfinished]}}
+
+    def result(self, contents: dict[str, Any]) -> Particles:
+        return Particles(contents)
+
+    def doubts(self, result: Particles) -> Iterator[str]:
+        state, log_weights = self.sampler.drawn[-1]
+        yield from nan_warnings(self.density)
+        yield from rounding_warnings(state.log_likelihood)
+        given = self.parts if self.method == "plain" else None
+        if given is not None and _misses_support(given, self.density.space):
+            yield (
+                "The proposal has zero density at some draws from the prior. Unless the "
+                "likelihood is zero there too, the result leaves that region out; widen the "
+                "proposal's support."
+            )
+        yield from _weight_warnings(len(log_weights), effective_size(log_weights), result.pareto_k)
 
 
 def _proposal_space(target: Target, proposal: Any) -> Space:
@@ -163,31 +294,7 @@ def _misses_support(parts: Mapping[str, Distribution], space: Space) -> bool:
     return False
 
 
-def _particles(density: Density, final: Generation, path: list[dict[str, float]]) -> Particles:
-    count = len(final.log_weights)
-    result = make_result(
-        density.space,
-        *final,
-        log_evidence=log_mean_exp(final.log_weights).item(),
-        variance=max(0.0, (count / path[-1]["ess"] - 1) / (count - 1)),
-        num_evaluations=density.tally.num_evaluations,
-        path=path,
-        pareto_k=pareto_k(final.log_weights),
-    )
-    return Particles({"result": result, "resume": None})
-
-
-def _doubts(
-    density: Density, final: Generation, particles: Particles, uncovered: bool
-) -> Iterator[str]:
-    yield from nan_warnings(density)
-    yield from rounding_warnings(final.state.log_likelihood)
-    if uncovered:
-        yield (
-            "The proposal has zero density at some draws from the prior. Unless the likelihood is "
-            "zero there too, the result leaves that region out; widen the proposal's support."
-        )
-    count, ess, shape = len(final.log_weights), particles.path["ess"][-1].item(), particles.pareto_k
+def _weight_warnings(count: int, ess: float, shape: float | None) -> Iterator[str]:
     # Weights that are all but equal have no tail to speak of, whatever its fitted shape.
     if (shape is not None and shape > 0.7 and ess < 0.9 * count) or ess < min(100, count / 4):
         yield (

@@ -1,28 +1,31 @@
 """Deciding when the particles have moved far enough."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from torchmc._state import State
-from torchmc._stateful import Stateful
 
 
-class MixingGauge(Stateful):
+class MixingGauge:
     """Measures how much the particles remember of where a stage began.
 
     It correlates ranks, which heavy tails and changes of scale leave alone.
     """
 
-    ordered: Tensor
-    first_ranks: Tensor
-
-    def __init__(self, state: State) -> None:
-        super().__init__()
-        self.restart(state)
+    def __init__(self) -> None:
+        self.ordered = self.first_ranks = torch.zeros(0)
 
     def restart(self, state: State) -> None:
-        self._keep(ordered=_features(state).sort(1).values)
-        self._keep(first_ranks=self._ranks(state))
+        self.ordered = _features(state).sort(1).values
+        self.first_ranks = self._ranks(state)
+
+    def pack(self) -> dict[str, Tensor]:
+        return {"ordered": self.ordered, "first_ranks": self.first_ranks}
+
+    def restore(self, saved: Mapping[str, Tensor], device: torch.device) -> None:
+        self.ordered, self.first_ranks = (saved[k].to(device) for k in ("ordered", "first_ranks"))
 
     def memory(self, state: State) -> tuple[float, float]:
         """The correlation with the start: of the log likelihood, and of the slow coordinates."""

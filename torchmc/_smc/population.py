@@ -28,6 +28,8 @@ _MUCH_NOISE = 2.0
 class Population(Stateful):
     """Takes particles through stages, each one resampling followed by moves.
 
+    As a module it holds the tuning of the moves; `pack` gives all else.
+
     Attributes:
         path: One row of numbers for each stage.
         moving: Whether the current stage needs another move.
@@ -36,15 +38,9 @@ class Population(Stateful):
         stuck: How many stages ended with the log likelihoods much as they began.
     """
 
-    path: list[dict[str, float]]
-    moving: bool
-    plan: list[float]
-    fewest: float
-    stuck: int
-
     def __init__(self, kernel: Kernel | None, density: Density, count: int) -> None:
         super().__init__()
-        self.density, self.tally, self.count = density, density.tally, count
+        self.density, self.count = density, count
         self._blank = functools.partial(bind_move, kernel, density.traits, count)
         self.clear()
 
@@ -54,8 +50,10 @@ class Population(Stateful):
         self.evidence = EvidenceTracker(self.count, self.density.space.device)
         self.adapter: Any = None
         self.noise: Any = None
-        self.mixing: Any = None
-        self._keep(path=[], moving=False, plan=[], fewest=float(self.count), stuck=0)
+        self.mixing = MixingGauge()
+        self.path: list[dict[str, float]] = []
+        self.plan: list[float] = []
+        self.moving, self.fewest, self.stuck = False, float(self.count), 0
 
     @property
     def move_cost(self) -> int:
@@ -67,15 +65,30 @@ class Population(Stateful):
         """The evaluations that `probe_noise` makes."""
         return 2 * min(_NOISE_PROBES, math.ceil(self.count / 8)) * self.density.traits.noisy
 
-    def restore(self, state: State, kept: Mapping[str, Any]) -> None:
-        """Build the parts that a saved population with the attributes `kept` has, to load into."""
+    def pack(self) -> dict[str, Any]:
+        return {
+            "path": [dict(row) for row in self.path],
+            "moving": self.moving,
+            "plan": list(self.plan),
+            "fewest": self.fewest,
+            "stuck": self.stuck,
+            "evidence": self.evidence.pack(),
+            "mixing": self.mixing.pack(),
+        }
+
+    def restore(self, state: State, saved: Mapping[str, Any]) -> None:
+        """Go to what `pack` gave, and build the parts into which the tuning can then be loaded."""
         self.clear()
-        if kept["path"]:
+        self.path, self.plan = [dict(row) for row in saved["path"]], list(saved["plan"])
+        self.moving, self.fewest, self.stuck = saved["moving"], saved["fewest"], saved["stuck"]
+        self.evidence.restore(saved["evidence"])
+        if self.path:
             self._allocate(state)
+            self.mixing.restore(saved["mixing"], state.position.device)
 
     def _allocate(self, state: State) -> None:
         self.kernel.setup(state)
-        self.mixing = MixingGauge(state)
+        self.mixing.restart(state)
         self.noise = NoiseGauge(state.log_likelihood) if self.density.traits.noisy else None
         self.forget_values(state)
 
@@ -100,7 +113,7 @@ class Population(Stateful):
                 "log_evidence": self.evidence.value,
                 "num_moves": 0,
                 "acceptance": math.nan,
-                "num_evaluations": self.tally.num_evaluations,
+                "num_evaluations": self.density.tally.num_evaluations,
             }
         )
         return state
@@ -152,7 +165,7 @@ class Population(Stateful):
         earlier = row["acceptance"] * row["num_moves"] if row["num_moves"] else 0.0
         moves = row["num_moves"] = row["num_moves"] + 1
         row["acceptance"] = (earlier + rate) / moves
-        row["num_evaluations"] = self.tally.num_evaluations
+        row["num_evaluations"] = self.density.tally.num_evaluations
         least, most, enough = self.plan
         if moves >= least:
             of_likelihood, of_position = self.mixing.memory(new)

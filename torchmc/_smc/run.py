@@ -1,5 +1,6 @@
 """A run of sequential Monte Carlo, in a form that can be saved between any two steps."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,26 @@ from torch import Tensor
 
 from torchmc._checks import check_fraction, check_int, check_memory
 from torchmc._kernels.base import Kernel
-from torchmc._results.particles import make_result
+from torchmc._results.particles import KIND, Particles, make_result
 from torchmc._results.warning import nan_warnings, rounding_warnings
+from torchmc._run import Job, Status
+from torchmc._run.records import (
+    check_same_prior,
+    pack_state,
+    pack_tally,
+    prior_fingerprint,
+    restore_tally,
+    unpack_state,
+)
 from torchmc._smc.bounds import bound_warnings, rounded_share
 from torchmc._smc.mixture_move import MixtureMove
+from torchmc._smc.moves import user_kernel
 from torchmc._smc.population import Population
 from torchmc._smc.start import draw_prior
-from torchmc._state import State, map_state
-from torchmc._stateful import Stateful, restore
+from torchmc._state import State
+from torchmc._stateful import restore, save
 from torchmc._storage.files import snapshot
-from torchmc._storage.tuning_1 import from_format_1
+from torchmc._storage.identity import identify
 from torchmc._targets.density import Density
 from torchmc._weights import log_mean_exp
 
@@ -30,7 +41,7 @@ _BRIDGE_MOVES = 6
 _COPIES = 40
 
 
-class Run(Stateful):
+class Run(Job[Particles]):
     """Starts particles from the prior, and then reweights, resamples and moves them in turn.
 
     A subclass says how the sequence of targets advances.
@@ -42,9 +53,8 @@ class Run(Stateful):
         rounded: The `rounded_share` of the first particles.
     """
 
+    kind = KIND
     driver: str
-    log_weights: Tensor
-    rounded: float
 
     def __init__(
         self,
@@ -55,7 +65,6 @@ class Run(Stateful):
         num_moves: int | None,
         ess_fraction: float,
     ) -> None:
-        super().__init__()
         space = density.space
         self.count = check_int("num_particles", num_particles, minimum=FEWEST_PARTICLES)
         self.num_moves = None if num_moves is None else check_int("num_moves", num_moves)
@@ -68,16 +77,18 @@ class Run(Stateful):
         )
         self.density, self.population = density, Population(kernel, density, self.count)
         self.state: State | None = None
-        self._keep(log_weights=torch.zeros(self.count, dtype=torch.float64, device=space.device))
-        self._keep(rounded=0.0)
+        self.log_weights = torch.zeros(self.count, dtype=torch.float64, device=space.device)
+        self.rounded = 0.0
+        self._prior: dict[str, Any] = {}
 
-    def options(self) -> dict[str, Any]:
-        """What a resumed run must agree on."""
+    def identity(self) -> dict[str, Any]:
+        kernel, noisy = user_kernel(self.population.kernel), self.density.traits.noisy
         return {
             "driver": self.driver,
             "num_particles": self.count,
             "num_moves": self.num_moves,
             "ess_fraction": self.ess_fraction,
+            **identify(self.density.space, kernel, noisy=noisy),
         }
 
     @property
@@ -90,24 +101,46 @@ class Run(Stateful):
         if self.state is None:
             self.state = self._start(draw_prior(self.density.space, self.count))
             self.rounded = rounded_share(self.density.space, self.state)
+            self._prior = prior_fingerprint(self.density.space, self.state.position)
         elif self.population.moving:
             self.state = self.population.move(self.state)
         else:
             self.state = self._advance(self.state)
 
-    def copy(self) -> dict[str, Any]:
-        """Everything that the next step can change."""
-        return {"run": snapshot(self.state_dict()), "state": dict(vars(self.state))}
+    def mark(self) -> dict[str, Any] | None:
+        if self.state is None:
+            return None
+        return {
+            "prior": self._prior,
+            "state": pack_state(self.state),
+            "tally": pack_tally(self.density),
+            "log_weights": self.log_weights,
+            "rounded": self.rounded,
+            "course": self._course(),
+            "population": self.population.pack(),
+            "tuning": snapshot(save(self.population)),
+        }
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Go back, or on, to a `copy`."""
+    def rewind(self, mark: Mapping[str, Any]) -> None:
         device = self.density.space.device
-        self.state = map_state(lambda tensor: tensor.to(device), State(**saved["state"]))
-        self.population.restore(self.state, saved["run"]["population._extra_state"])
-        restore(self, from_format_1(saved["run"]))
+        self.state = unpack_state(mark["state"], device)
+        self._prior, self.rounded = mark["prior"], mark["rounded"]
+        self.log_weights = mark["log_weights"].to(device)
+        restore_tally(self.density, mark["tally"])
+        self._follow(mark["course"])
+        self.population.restore(self.state, mark["population"])
+        restore(self.population, mark["tuning"])
 
-    def result(self) -> dict[str, Any]:
-        """The particles as they stand, with what there is to warn of."""
+    def restore(self, saved: Mapping[str, Any], path: Path) -> None:
+        check_same_prior(path, self.density.space, saved["resume"]["prior"])
+        self.rewind(saved["resume"])
+
+    def status(self) -> Status:
+        share = 1.0 if self.finished else 0.99 * self.share_done()
+        detail = f"{self.density.tally.num_evaluations:,} evaluations"
+        return Status(self.place(), share, 1.0, None, detail)
+
+    def contents(self) -> dict[str, Any]:
         assert self.state is not None
         population = self.population
         estimate = population.log_evidence() if self.finished else population.evidence.estimate
@@ -124,14 +157,17 @@ class Run(Stateful):
             f"The run stopped early, at {self.place()}; these particles and their evidence are "
             "not those of the posterior."
         )
-        result["warnings"] = list(self._doubts(self.state)) if self.finished else [unfinished]
-        return result
+        return {"result": {**result, "warnings": [] if self.finished else [unfinished]}}
 
-    def _doubts(self, state: State) -> Iterator[str]:
+    def result(self, contents: dict[str, Any]) -> Particles:
+        return Particles(contents, user_kernel(self.population.kernel))
+
+    def doubts(self, result: Particles) -> Iterator[str]:
         yield from nan_warnings(self.density)
-        yield from rounding_warnings(state.log_likelihood)
-        yield from bound_warnings(self.density.space, self.rounded)
-        yield from self.population.doubts()
+        if self.finished and self.state is not None:
+            yield from rounding_warnings(self.state.log_likelihood)
+            yield from bound_warnings(self.density.space, self.rounded)
+            yield from self.population.doubts()
 
     def _plan_moves(self) -> tuple[int, int, float]:
         """The least and the most moves of the stage just opened, and the memory to stop at."""
@@ -142,24 +178,28 @@ class Run(Stateful):
         bridging = last and isinstance(self.population.kernel, MixtureMove)
         return _BRIDGE_MOVES if bridging else 1, 20 + 5 * self.density.space.dim, memory
 
+    @abstractmethod
     def place(self) -> str:
         """Where the run stands, in a few words."""
-        raise NotImplementedError
 
+    @abstractmethod
     def share_done(self) -> float:
         """Roughly how much of the run lies behind, from 0 to 1."""
-        raise NotImplementedError
 
-    def check_resumed(self, path: Path) -> None:
-        """Refuse to go on from the state just restored from `path`, if it does not fit."""
-        raise NotImplementedError
+    @abstractmethod
+    def _course(self) -> dict[str, Any]:
+        """How far the sequence of targets has come, to be saved."""
 
-    def _in_last_stage(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def _follow(self, course: Mapping[str, Any]) -> None:
+        """Go to a saved `_course`."""
 
-    def _start(self, position: Tensor) -> State:
-        raise NotImplementedError
+    @abstractmethod
+    def _in_last_stage(self) -> bool: ...
 
+    @abstractmethod
+    def _start(self, position: Tensor) -> State: ...
+
+    @abstractmethod
     def _advance(self, state: State) -> State:
         """Reweight towards the posterior, and open a stage if one is due."""
-        raise NotImplementedError

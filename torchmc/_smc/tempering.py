@@ -1,6 +1,7 @@
 """Sequential Monte Carlo from the prior to the posterior, by raising the likelihood's power."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int, check_positive
+from torchmc._checks import check_positive
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._results.particles import KIND, Particles
-from torchmc._smc.drive import drive
+from torchmc._run import Budget, Loop
+from torchmc._run.records import check_same_likelihood
 from torchmc._smc.mixture_move import MixtureMove
 from torchmc._smc.moves import bind_move, user_kernel
 from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import check_weights, prior_space
 from torchmc._state import State
-from torchmc._storage.checkpoint import open_checkpoint
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
@@ -36,6 +37,7 @@ def smc(
     ess_fraction: float = 0.5,
     final_beta: float = 1.0,
     max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     seed: int | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: float = 60.0,
@@ -58,6 +60,7 @@ def smc(
         ess_fraction: The share of the effective sample size that each rise of `beta` keeps.
         final_beta: The power at which to stop.
         max_evaluations: A limit on calls of the target that is never passed.
+        max_seconds: Stop after this long, with a warning and a result that can be resumed.
         seed: Makes the run repeatable, and leaves the caller's random state as it was.
         checkpoint: A file in which the run is saved as it goes, when it fails, and at its end.
         checkpoint_every: Seconds between saves; 0 saves after every move.
@@ -79,25 +82,31 @@ def smc(
     """
     target = as_target(target)
     density = Density(target, prior_space(target))
-    if max_evaluations is not None:
-        max_evaluations = check_int("max_evaluations", max_evaluations)
-    file = open_checkpoint(checkpoint, KIND, every=checkpoint_every, resume=resume)
-    if num_particles is None and file is not None and file.saved is not None:
-        num_particles = file.saved["resume"]["identity"]["num_particles"]
-    if num_particles is None:
-        num_particles = _choose_count(
-            bind_move(kernel, density.traits, 0), density.space.dim, max_evaluations
-        )
-    run = Tempering(
-        density,
-        kernel,
-        num_particles=num_particles,
-        num_moves=num_moves,
-        ess_fraction=ess_fraction,
-        final_beta=check_positive("final_beta", final_beta),
+    with Loop(
+        KIND,
         max_evaluations=max_evaluations,
-    )
-    return drive(run, file, seed=seed, progress=progress)
+        max_seconds=max_seconds,
+        seed=seed,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    ) as loop:
+        if num_particles is None and loop.saved is not None:
+            num_particles = loop.saved["resume"]["identity"]["num_particles"]
+        if num_particles is None:
+            move = bind_move(kernel, density.traits, 0)
+            num_particles = _choose_count(move, density.space.dim, loop.budget.max_evaluations)
+        run = Tempering(
+            density,
+            kernel,
+            num_particles=num_particles,
+            num_moves=num_moves,
+            ess_fraction=ess_fraction,
+            final_beta=check_positive("final_beta", final_beta),
+            budget=loop.budget,
+        )
+        return loop.drive(run)
 
 
 def _choose_count(kernel: Kernel, dim: int, max_evaluations: int | None) -> int:
@@ -120,25 +129,20 @@ class Tempering(Run):
 
     Attributes:
         rise: The last rise of `beta`.
-        budget: The `max_evaluations` under which the current stage was planned.
+        planned_for: The `max_evaluations` under which the current stage was planned.
     """
 
     driver = "smc"
-    beta: float
-    rise: float
-    budget: int | None
 
-    def __init__(
-        self, *args: Any, final_beta: float, max_evaluations: int | None, **options: Any
-    ) -> None:
+    def __init__(self, *args: Any, final_beta: float, budget: Budget, **options: Any) -> None:
         super().__init__(*args, **options)
         self.final_beta = torch.tensor(final_beta, dtype=self.density.space.dtype).item()
-        self.max_evaluations = max_evaluations
-        self._keep(beta=0.0, rise=0.0, budget=max_evaluations)
+        self.budget, self.max_evaluations = budget, budget.max_evaluations
+        self.beta, self.rise, self.planned_for = 0.0, 0.0, budget.max_evaluations
         needed = self.count + self.population.move_cost
-        if max_evaluations is not None and max_evaluations < needed:
+        if budget.evaluations_left(needed) < 0:
             raise ValueError(
-                f"max_evaluations={max_evaluations} cannot pay for starting {self.count:,} "
+                f"max_evaluations={self.max_evaluations} cannot pay for starting {self.count:,} "
                 f"particles and moving them once, which takes {needed:,}. Raise it, or lower "
                 "num_particles."
             )
@@ -157,19 +161,28 @@ class Tempering(Run):
         stages = len(self.population.path)
         return stages and stages / (stages + self._stages_left())
 
-    def check_resumed(self, path: Path) -> None:
+    def _course(self) -> dict[str, Any]:
+        return {"beta": self.beta, "rise": self.rise, "budget": self.planned_for}
+
+    def _follow(self, course: Mapping[str, Any]) -> None:
+        self.beta, self.rise, self.planned_for = course["beta"], course["rise"], course["budget"]
+
+    def restore(self, saved: Mapping[str, Any], path: Path) -> None:
+        super().restore(saved, path)
+        assert self.state is not None
         if self.beta > self.final_beta:
             raise ValueError(
                 f"{path} has already reached {self.place()}, past final_beta={self.final_beta:g}; "
                 "choose another path to start afresh."
             )
         affordable = self._affordable_moves(probed=True)
-        raised = self.max_evaluations is not None and self.max_evaluations > (self.budget or 0)
+        raised = (self.max_evaluations or 0) > (self.planned_for or 0)
         if raised and self._in_last_stage() and self.num_moves is None:
-            assert self.state is not None
             self.population.prolong_moves(self.state, int(min(affordable, _MOST_MOVES)))
         self.population.limit_moves(affordable)
-        self.budget = self.max_evaluations
+        self.planned_for = self.max_evaluations
+        if not self.finished:
+            check_same_likelihood(path, self.density, self.state)
 
     def _in_last_stage(self) -> bool:
         return self.beta >= self.final_beta
@@ -207,7 +220,7 @@ class Tempering(Run):
     def _affordable_moves(self, *, probed: bool = False) -> float:
         if self.max_evaluations is None:
             return math.inf
-        left = self.max_evaluations - self.density.tally.num_evaluations
+        left = self.budget.evaluations_left(self.density.tally.num_evaluations)
         return (left - (0 if probed else self.population.probe_cost)) // self.population.move_cost
 
     def _budget_moves(self) -> tuple[int, int, float]:

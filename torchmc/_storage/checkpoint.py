@@ -2,12 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
-from torchmc._storage.files import PathLike, as_path, check_writable, write_file
+from torchmc._storage.files import PathLike, as_path, write_file
 from torchmc._storage.journal import Extent, Rows, append_rows, journal_path, read_with_rows
+from torchmc._storage.lock import sole_writer
 
 # Rows up to this size are rewritten with each save; small runs thus stay in one file.
 _INLINE_BYTES = 2**16
@@ -20,12 +23,11 @@ class Checkpoint:
         saved: The contents of the file that is being resumed, or None for a fresh run.
     """
 
-    def __init__(self, path: PathLike, kind: str, *, every: float, resume: bool) -> None:
-        self.path, self.kind, self.every = as_path("checkpoint", path), kind, every
+    def __init__(self, path: Path, kind: str, *, every: float, resume: bool) -> None:
+        self.path, self.kind, self.every = path, kind, every
         self.saved: dict[str, Any] | None = None
         if self.path.is_file():
             self.saved = self._read(resume)
-        check_writable(self.path)
         self._extent = Extent(**(self.saved or {}).get("journal", {}))
         self._last_save = -math.inf if self.saved is None else time.monotonic()
 
@@ -76,10 +78,11 @@ class Checkpoint:
         self._last_save = time.monotonic()
 
 
+@contextmanager
 def open_checkpoint(
     path: PathLike | None, kind: str, *, every: float, resume: bool
-) -> Checkpoint | None:
-    """Check a driver's `checkpoint`, `checkpoint_every` and `resume`, and read the file if due."""
+) -> Iterator[Checkpoint | None]:
+    """Check a driver's `checkpoint`, `checkpoint_every` and `resume`; claim and read the file."""
     if isinstance(every, bool) or not isinstance(every, Real) or not float(every) >= 0:
         raise ValueError(
             f"checkpoint_every={every!r} is out of range; pass a number of seconds, or 0 to save "
@@ -87,8 +90,10 @@ def open_checkpoint(
         )
     if resume not in (True, False):
         raise TypeError(f"resume={resume!r} is not True or False; pass the path as `checkpoint`.")
-    if path is not None:
-        return Checkpoint(path, kind, every=every, resume=resume)
-    if resume:
+    if path is None and resume:
         raise ValueError("resume=True needs a file to go on from; pass checkpoint='run.pt' too.")
-    return None
+    if path is None:
+        yield None
+        return
+    with sole_writer(path := as_path("checkpoint", path)):
+        yield Checkpoint(path, kind, every=every, resume=resume)

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._storage.lock import sole_writer
+from torchmc._storage.migrations import VERSION, migrate
+
 FORMAT = "torchmc"
-VERSION = 1
 
 PathLike = str | os.PathLike[str]
 
@@ -23,16 +25,6 @@ def as_path(name: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"{name}={path!r} is not a path; pass a file name such as 'run.pt'.")
     return Path(path).expanduser().resolve()
-
-
-def check_writable(path: Path) -> None:
-    """Refuse a path at which `write_file` would fail."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a directory; pass the name of a file.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: create the directory {path.parent} first.")
-    _temporary(path).touch()
-    _temporary(path).unlink()
 
 
 def snapshot(value: Any) -> Any:
@@ -80,8 +72,15 @@ def write_file(path: Path, kind: str, contents: Mapping[str, Any]) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def save_file(path: PathLike, kind: str, contents: Mapping[str, Any]) -> None:
+    """Write a result to a user's path, unless that is the checkpoint of a live run."""
+    path = as_path("path", path)
+    with sole_writer(path):
+        write_file(path, kind, contents)
+
+
 def read_file(path: Path) -> dict[str, Any]:
-    """Read what `write_file` wrote, onto the CPU, or say what is wrong with the file."""
+    """Read a file onto the CPU and in the present format, or say what is wrong."""
     foreign = f"{path} was not written by torchmc; check the path."
     with path.open("rb") as file:
         try:
@@ -100,12 +99,12 @@ def read_file(path: Path) -> dict[str, Any]:
             ) from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(foreign)
-    if contents.get("version") != VERSION:
+    if contents.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has format version {contents.get('version')}, from a newer torchmc; this "
-            f"release reads version {VERSION}. Upgrade torchmc."
+            f"release reads up to version {VERSION}. Upgrade torchmc."
         )
-    return contents
+    return migrate(contents)
 
 
 def _temporary(path: Path) -> Path:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchmc._space import Space
 from torchmc._storage.options import describe
 
 
-def identify(space: Space, kernel: nn.Module, *, noisy: bool) -> dict[str, Any]:
+def identify(space: Space, kernel: nn.Module | None, *, noisy: bool) -> dict[str, Any]:
     """Describe a run without calling its likelihood. Take `kernel` before it is set up."""
     shapes = {name: list(site.shape) for name, site in space.sites.items()}
     identity = {
@@ -21,20 +21,6 @@ def identify(space: Space, kernel: nn.Module, *, noisy: bool) -> dict[str, Any]:
         "noisy": noisy,
     }
     return {**identity, **dict(describe("kernel", kernel))}
-
-
-def prior_fingerprint(space: Space, position: Tensor) -> float:
-    """A number that changes with the prior: its log density at a saved `position` `[C, D]`."""
-    return space.log_prior(position[:1].to(space.device))[1].item()
-
-
-def check_same_prior(path: Path, saved: float, space: Space, position: Tensor) -> None:
-    """Refuse to go on if `prior_fingerprint` has changed by more than rounding."""
-    if not math.isclose(saved, prior_fingerprint(space, position), rel_tol=1e-5, abs_tol=1e-5):
-        raise ValueError(
-            f"{path} was written with a different prior. Resume with that prior, or choose "
-            "another path to start afresh."
-        )
 
 
 def check_same_run(path: Path, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

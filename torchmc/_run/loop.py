@@ -1,0 +1,157 @@
+"""Taking a job to its end."""
+
+import time
+import warnings
+from contextlib import ExitStack
+from typing import Any, Self
+
+from torchmc._results.warning import SamplingWarning
+from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
+from torchmc._run.budget import Budget
+from torchmc._run.interrupts import saving_on_error
+from torchmc._run.job import Job, Result
+from torchmc._run.progress import progress_bar
+from torchmc._storage.checkpoint import Checkpoint, open_checkpoint
+from torchmc._storage.files import PathLike
+from torchmc._storage.identity import check_same_run
+from torchmc._targets.target import note_batching
+
+# Without a checkpoint, the share of time spent on staying able to go on after an exception.
+_MARKING_SHARE = 0.01
+
+
+class Loop:
+    """The arguments that all drivers share. As a context, it holds the checkpoint's lock.
+
+    Attributes:
+        budget: The limits. The loop keeps to the time, and the job to the evaluations.
+        file: The checkpoint, if there is one.
+        saved: The contents of the file that is being resumed, or None for a fresh run.
+
+    Example:
+        >>> with Loop("chains", seed=0, checkpoint="run.pt", resume=True) as loop:
+        ...     chains = loop.drive(job)
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        max_evaluations: int | None = None,
+        max_seconds: float | None = None,
+        seed: int | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: float = 60.0,
+        resume: bool = False,
+        progress: bool = True,
+    ) -> None:
+        self.budget = Budget(max_evaluations, max_seconds)
+        self.seed = None if seed is None else check_seed(seed)
+        self.progress = progress
+        self.file: Checkpoint | None = None
+        self.saved: dict[str, Any] | None = None
+        self._opening = open_checkpoint(checkpoint, kind, every=checkpoint_every, resume=resume)
+        self._held = ExitStack()
+        self._identity: dict[str, Any] = {}
+        self._marked: dict[str, Any] | None = None
+
+    def __enter__(self) -> Self:
+        self.file = self._held.enter_context(self._opening)
+        self.saved = None if self.file is None else self.file.saved
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held.close()
+
+    def drive(self, job: Job[Result]) -> Result:
+        """Finish `job`. Whatever stops it, its result and its checkpoint are kept.
+
+        Call it from the public function, so that warnings point at the user's line.
+        """
+        self._identity = job.identity() | ({} if self.seed is None else {"seed": self.seed})
+        # The saved streams replace the seeded ones; the caller's are to be left alone either way.
+        with seeded(self.seed if self.saved is None else 0, job.density.space.device):
+            if self.saved is not None:
+                self._resume(job, self.saved)
+            try:
+                with saving_on_error(self.file, lambda: self._save(self._rewound(job))):
+                    if self.saved is None:
+                        job.start()
+                    self._step_to_end(job)
+                    result = self._conclude(job)
+            except BaseException as error:
+                self._attach_result(job, error)
+                raise
+        for message in result.warnings:
+            warnings.warn(message, SamplingWarning, stacklevel=3)
+        return result
+
+    def _resume(self, job: Job[Any], saved: dict[str, Any]) -> None:
+        assert self.file is not None
+        check_same_run(self.file.path, saved["resume"]["identity"], self._identity)
+        self._identity = saved["resume"]["identity"]
+        job.restore(saved, self.file.path)
+        set_rng_state(saved["resume"]["rng"], job.density.space.device)
+
+    def _step_to_end(self, job: Job[Any]) -> None:
+        file, next_mark = self.file, 0.0
+        self._mark(job)
+        with progress_bar(job.status, enabled=self.progress) as advance:
+            while not job.finished:
+                if file is not None and self._marked is not None and file.is_due():
+                    job.save(file, self._marked)
+                job.step()
+                now = time.perf_counter()
+                if file is not None or now >= next_mark:
+                    self._mark(job)
+                    next_mark = now + (time.perf_counter() - now) / _MARKING_SHARE
+                advance()
+                # Checked last, so that a run that is resumed again and again gets to its end.
+                if not self.budget.seconds_left():
+                    break
+            job.wind_up()
+        self._mark(job)
+
+    def _mark(self, job: Job[Any]) -> None:
+        if (mark := job.mark()) is not None:
+            rng = get_rng_state(job.density.space.device)
+            self._marked = {**mark, "identity": self._identity, "rng": rng}
+
+    def _conclude(self, job: Job[Result]) -> Result:
+        contents = {**job.contents(), "resume": self._marked}
+        result = job.result(contents)
+        if not job.finished:
+            result.warnings.insert(0, self._out_of_time(job))
+        result.warnings.extend(job.doubts(result))
+        contents["result"]["warnings"] = result.warnings
+        self._save(contents)
+        return result
+
+    def _out_of_time(self, job: Job[Any]) -> str:
+        remedy = "save() the result, and pass that file as `checkpoint` with resume=True"
+        return (
+            f"The time limit, max_seconds={self.budget.max_seconds:g}, stopped the run before its "
+            f"end ({job.status().place}). To go on, "
+            f"{remedy if self.file is None else 'call it again with resume=True'}."
+        )
+
+    def _rewound(self, job: Job[Any]) -> dict[str, Any]:
+        if self._marked is None:
+            raise RuntimeError("no step had finished")
+        job.rewind(self._marked)
+        return {**job.contents(), "resume": self._marked}
+
+    def _save(self, contents: dict[str, Any]) -> None:
+        if self.file is not None:
+            self.file.write(contents)
+
+    def _attach_result(self, job: Job[Any], error: BaseException) -> None:
+        if self._marked is None:
+            vars(error)[job.kind] = None
+            note_batching(job.density.target, error)
+            return
+        vars(error)[job.kind] = job.result(self._rewound(job))
+        error.add_note(
+            f"The result so far ({job.status().place}) is in this exception's attribute "
+            f"`{job.kind}` (at a prompt: sys.last_value.{job.kind})."
+        )
