@@ -23,7 +23,7 @@ def from_format_1(flat: Mapping[str, Any]) -> dict[str, Any]:
         bare(name, nested): from_format_1(value) if isinstance(value, _Child) else value
         for name, value in nested.items()
     }
-    if set(_OF_LEARNER) <= set(saved):  # the adapter of KernelHMC
+    if {"followed", *_OF_LEARNER} <= set(saved):  # the adapter of KernelHMC
         saved["learner"] = {key: saved.pop(key) for key in _OF_LEARNER}
     return saved
 
