@@ -1,0 +1,1 @@
+"""Regressions from parameters to a model's outputs or its log likelihood."""

@@ -1,0 +1,143 @@
+"""Gaussian process regression of many outputs, with one covariance and one factorisation."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The covariance is tuned on this many rows: the cost is cubic, and more hardly change it.
+_TUNING_ROWS = 320
+_TUNING_STEPS = 24
+# Outputs of one model are far from independent, so they count as no more than this many.
+_INDEPENDENT_OUTPUTS = 8
+# Relative to a row's prior variance. It keeps the factorisation stable in float64.
+_JITTER = 1e-11
+# Entries of the cross-covariance held at once, few enough to stay in a CPU's cache.
+_CPU_BLOCK, _GPU_BLOCK = 2**17, 2**26
+
+
+class Process(NamedTuple):
+    """The posterior mean of a process: a quadratic plus a rational quadratic term.
+
+    Attributes:
+        metric: `[D, D]`, from inputs to the units in which correlation decays.
+        anchors: `[N, D]`, the training inputs in those units.
+        loads: `[N, M]`, the weight of each anchor.
+        polynomial: `[D + 1, D + 1, M]`, a quadratic form in the inputs and a leading one.
+    """
+
+    metric: Tensor
+    anchors: Tensor
+    loads: Tensor
+    polynomial: Tensor
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Predict `[N, M]` at `inputs` `[N, D]`. Autograd gives the derivatives."""
+        block = _CPU_BLOCK if inputs.device.type == "cpu" else _GPU_BLOCK
+        right = _padded(self.anchors, right=True).T.contiguous()
+        local = [
+            (part @ right).pow(-2) @ self.loads
+            for part in _padded(inputs @ self.metric).split(max(64, block // len(self.anchors)))
+        ]
+        trend = [
+            (part[:, None] @ (part @ self.polynomial.flatten(1)).unflatten(1, (part.shape[1], -1)))
+            for part in _with_ones(inputs).split(max(64, 8 * block // self.polynomial[0].numel()))
+        ]
+        return torch.cat(local) + torch.cat(trend)[:, 0]
+
+
+def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process, Tensor]:
+    """Fit to `targets` `[N, M]`, centred and on one scale, at roughly whitened `inputs` `[N, D]`.
+
+    The metric, the size of each term and the noise maximise the marginal likelihood.
+
+    Args:
+        slack: `[N]`, zero for a row that matters, and larger for one that may be fitted loosely.
+
+    Returns:
+        The fit, and its leave-one-out residuals `[N, M]`.
+    """
+    count, dim = inputs.shape
+    rows = torch.linspace(0, count - 1, min(count, _TUNING_ROWS + 8 * dim), device=inputs.device)
+    rows = rows.round().long()
+    settings = _tune(inputs[rows], targets[rows], slack[rows])
+    metric, sizes = _unpack(settings, dim)
+    covariance = _covariance(inputs, slack, metric, sizes)
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    jitter = _JITTER
+    while failed and jitter < 1:
+        jitter *= 100
+        covariance.diagonal().mul_(1 + jitter)
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+    loads = torch.cholesky_solve(targets, factor)
+    residuals = loads / torch.cholesky_inverse(factor).diagonal()[:, None]
+    padded = _with_ones(inputs)
+    gains = torch.empty(dim + 1, dim + 1, dtype=inputs.dtype, device=inputs.device)
+    gains[1:, 1:], gains[0, 1:], gains[1:, 0] = sizes[1] / dim**2, sizes[0] / dim, 0.0
+    gains[0, 0] = sizes[0]
+    moments = torch.stack([(padded * column[:, None]).T @ loads for column in padded.T])
+    return Process(metric, inputs @ metric, loads, gains[..., None] * moments), residuals
+
+
+def _with_ones(inputs: Tensor) -> Tensor:
+    return torch.cat([torch.ones_like(inputs[:, :1]), inputs], 1)
+
+
+def _padded(points: Tensor, *, right: bool = False) -> Tensor:
+    """Rows such that a left one times a right one is one plus their squared distance."""
+    norms = points.square().sum(1, keepdim=True)
+    if right:
+        return torch.cat([-2 * points, torch.ones_like(norms), 1 + norms], 1)
+    return torch.cat([points, norms, torch.ones_like(norms)], 1)
+
+
+def _unpack(settings: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The metric, and the variances of the linear term, the quadratic, noise and slack."""
+    shear = settings[5 + dim :].view(dim, dim)
+    lengths = (settings[4] + settings[5 : 5 + dim]).clamp(-12, 6).exp() / math.sqrt(16 * dim)
+    eye = torch.eye(dim, dtype=settings.dtype, device=settings.device)
+    start = settings.new_tensor([0.0, -2.0, -10.0, -6.0])
+    return (eye + shear) * lengths, (start + 3 * settings[:4]).clamp(-28, 14).exp()
+
+
+def _covariance(inputs: Tensor, slack: Tensor, metric: Tensor, sizes: Tensor) -> Tensor:
+    scaled = inputs @ metric
+    inner = inputs @ inputs.T / inputs.shape[1]
+    total = (_padded(scaled) @ _padded(scaled, right=True).T).pow(-2)
+    total = total + torch.addcmul(sizes[0], inner, torch.addcmul(sizes[0], sizes[1], inner))
+    noise = sizes[2] + sizes[3] * slack.square() + _JITTER * total.diagonal()
+    return total.diagonal_scatter(total.diagonal() + noise)
+
+
+def _tune(inputs: Tensor, targets: Tensor, slack: Tensor) -> Tensor:
+    (count, dim), worth = inputs.shape, min(targets.shape[1], _INDEPENDENT_OUTPUTS)
+    settings = inputs.new_zeros(5 + dim + dim**2, requires_grad=True)
+    # A weak prior: sizes may change by orders of magnitude, and the metric may turn a little.
+    stiffness = torch.full_like(settings, 4.0 * dim)
+    stiffness[:5], stiffness[5 : 5 + dim] = 0.2, 1.0
+    best, least = settings.detach().clone(), math.inf
+
+    def loss() -> float:
+        nonlocal best, least
+        with torch.enable_grad():
+            covariance = _covariance(inputs, slack, *_unpack(settings, dim))
+        factor, failed = torch.linalg.cholesky_ex(covariance.detach())
+        if failed:
+            settings.grad = torch.zeros_like(settings)
+            return min(least, 1e6) + 1e3
+        loads = torch.cholesky_solve(targets, factor)
+        misfit = (loads * targets).sum() + 1e-30
+        slope = torch.cholesky_inverse(factor).addmm_(loads / misfit, loads.T, alpha=-count)
+        (gradient,) = torch.autograd.grad(covariance, settings, slope)
+        penalty = stiffness * settings.detach() / (worth * count)
+        settings.grad = gradient / (2 * count) + penalty
+        total = misfit.log() / 2 + factor.diagonal().log().mean() + penalty @ settings.detach() / 2
+        if (value := total.item()) < least:
+            best, least = settings.detach().clone(), value
+        return value
+
+    torch.optim.LBFGS(
+        [settings], max_iter=_TUNING_STEPS, tolerance_change=3e-4, line_search_fn="strong_wolfe"
+    ).step(loss)
+    return best
