@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from torchmc import diagnostics, optimize, surrogates, toys
+from torchmc._evaluations import Archive
 from torchmc._integration import Integral, RejectionDraws, integrate, rejection_sample
 from torchmc._kernels import (
     HMC,
@@ -27,6 +28,7 @@ from torchmc._targets import (
     ModuleTarget,
     ParticleFilter,
     SignedTarget,
+    Simulator,
     Target,
     abc_target,
     russian_roulette,
@@ -38,6 +40,7 @@ __all__ = [
     "HMC",
     "MALA",
     "AdaptiveMetropolis",
+    "Archive",
     "BlackBox",
     "Chains",
     "Gibbs",
@@ -58,6 +61,7 @@ __all__ = [
     "RejectionDraws",
     "SamplingWarning",
     "SignedTarget",
+    "Simulator",
     "State",
     "Summary",
     "Target",

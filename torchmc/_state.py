@@ -11,6 +11,8 @@ PRIOR_GRAD = "log_prior_grad"
 LIKELIHOOD_GRAD = "log_likelihood_grad"
 # Inside a Gibbs block: the other blocks' columns, [C, K].
 CONTEXT = "context"
+# The prefix of a model's derived quantities. A state of zero density may lack them.
+DERIVED = "derived/"
 
 
 def temper(log_likelihood: Tensor, beta: Tensor) -> Tensor:
@@ -57,12 +59,20 @@ class State:
 def map_state(fn: Callable[..., Tensor], state: State, *others: State) -> State:
     """Apply `fn` to each tensor of `state`, together with the same tensor of `others`."""
     states = (state, *others)
+    extras = {key: value for s in reversed(states) for key, value in s.extras.items()}
+    keys = [*state.extras, *(k for k in extras if k.startswith(DERIVED) and k not in state.extras)]
+
+    def extra(s: State, key: str) -> Tensor:
+        if key in s.extras or not key.startswith(DERIVED):
+            return s.extras[key]
+        return extras[key].new_full((len(s.position), *extras[key].shape[1:]), torch.nan)
+
     return State(
         fn(*[s.position for s in states]),
         fn(*[s.log_prior for s in states]),
         fn(*[s.log_likelihood for s in states]),
         fn(*[s.beta for s in states]),
-        {key: fn(*[s.extras[key] for s in states]) for key in state.extras},
+        {key: fn(*[extra(s, key) for s in states]) for key in keys},
     )
 
 

@@ -1,7 +1,6 @@
 """What a NumPy function is given, and what it may return."""
 
 import functools
-import multiprocessing.dummy
 import random
 
 import numpy as np
@@ -84,8 +83,8 @@ def test_bad_arguments():
         mc.BlackBox(sum, reject_on=("ValueError",))
     with pytest.raises(ValueError, match="noisy=True"):
         mc.BlackBox(lambda x, rng: 0.0)
-    with multiprocessing.dummy.Pool(1) as pool, pytest.raises(TypeError, match="get_executor"):
-        mc.BlackBox(sum, executor=pool)
+    with pytest.raises(TypeError, match="get_executor"):
+        mc.BlackBox(sum, executor="processes")
 
 
 @pytest.mark.parametrize(

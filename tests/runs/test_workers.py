@@ -17,7 +17,7 @@ from runs.models import assert_same_chains, run
 from torch import distributions as dist
 
 import torchmc as mc
-from torchmc._targets import call
+from torchmc._evaluations import call
 
 SIZES = {"num_chains": 4, "num_warmup": 12, "num_samples": 12}
 

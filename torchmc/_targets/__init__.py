@@ -3,6 +3,7 @@ from torchmc._targets.blackbox import BlackBox
 from torchmc._targets.module import ModuleTarget
 from torchmc._targets.particle_filter import ParticleFilter
 from torchmc._targets.roulette import SignedTarget, russian_roulette
+from torchmc._targets.simulator import Simulator
 from torchmc._targets.target import Target
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "ModuleTarget",
     "ParticleFilter",
     "SignedTarget",
+    "Simulator",
     "Target",
     "abc_target",
     "russian_roulette",

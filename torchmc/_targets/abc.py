@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from torchmc._checks import as_float_tensor, check_int
+from torchmc._evaluations.layout import unmasked
 from torchmc._space import Prior, Values
-from torchmc._targets.blackbox import BlackBox, _takes_rng, _unmasked
+from torchmc._targets.blackbox import BlackBox
+from torchmc._targets.costly import takes_rng
 from torchmc._targets.target import Target
 
 
@@ -115,17 +117,16 @@ class _Estimate:
     ) -> None:
         self.simulator, self.summary, self.similarity = simulator, summary, similarity
         self.count, self.reject_on = count, reject_on
-        self.takes_rng = _takes_rng(simulator, True)
+        self.takes_rng = takes_rng(simulator, True)
 
     def __call__(self, point: Any, rng: Any) -> float:
         options = {"rng": rng} if self.takes_rng else {}
         summaries = []
         for _ in range(self.count):
             with suppress(self.reject_on):
-                statistics = _unmasked(
-                    self.summary(self.simulator(copy.deepcopy(point), **options))
-                )
-                summaries.append(as_float_tensor("A simulation's summary", statistics).cpu())
+                statistics = unmasked(self.summary(self.simulator(copy.deepcopy(point), **options)))
+                statistics = as_float_tensor("A simulation's summary", statistics)
+                summaries.append(statistics.to("cpu", copy=True))
         if not summaries:
             return -math.inf
         if len({part.numel() for part in summaries}) > 1:

@@ -1,10 +1,10 @@
-"""One call of a black box, in this process or in a worker.
+"""One call of a model, in this process or in a worker.
 
 These functions travel to workers by value and import nothing of torch or torchmc, so a worker
 needs neither installed and does not spend seconds on importing them.
 """
 
-import math
+import copy
 import os
 import pickle
 import random
@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,30 +20,55 @@ import numpy as np
 
 _MODELS_PER_WORKER = 4
 
+# How a call ended, with what, and after how many seconds. It "returned" its result, was "rejected"
+# or "raised" with an exception, or met a "timeout" or "died", with a message.
+Outcome = tuple[str, Any, float]
+
 
 def call(
     fn: Callable[..., Any],
     takes_rng: bool,
     reject_on: tuple[type[Exception], ...],
+    timeout: float | None,
     point: Any,
     seed: int | None,
-) -> Any:
-    """Return `fn(point)`, with every global random stream started from `seed` if there is one."""
+) -> Outcome:
+    """Try `fn(point)`, with every global random stream started from `seed` if there is one."""
     if seed is not None:
         np.random.seed(seed % 2**32)
         random.seed(seed)
         if "torch" in sys.modules:
             sys.modules["torch"].default_generator.manual_seed(seed >> 30)
+    start = time.perf_counter()
+    if timeout is not None:
+        # An external program that `fn` starts, however indirectly, reads this and ends by then.
+        vars(threading.current_thread())["torchmc_deadline"] = start + timeout
     try:
-        return fn(point, rng=np.random.default_rng(seed)) if takes_rng else fn(point)
-    except reject_on:
-        return -math.inf
+        result = fn(point, rng=np.random.default_rng(seed)) if takes_rng else fn(point)
     except Exception as error:
-        error.add_note(
-            f"Raised at {describe(point)}. If it means that the density is zero there, pass "
-            f"reject_on=({type(error).__name__},) to BlackBox."
-        )
-        raise
+        seconds = time.perf_counter() - start
+        if timeout is not None and seconds >= timeout:
+            return "timeout", str(error), seconds
+        return "rejected" if isinstance(error, reject_on) else "raised", error, seconds
+    return "returned", _copied(result), time.perf_counter() - start
+
+
+def _copied(result: Any) -> Any:
+    """Compiled models often return one buffer, which their next call overwrites."""
+    if isinstance(result, float):
+        return result
+    if isinstance(result, np.ndarray):
+        return result.copy()
+    if isinstance(result, Mapping):
+        return {name: _copied(part) for name, part in result.items()}
+    if isinstance(result, tuple | list):
+        return (tuple if isinstance(result, tuple) else list)(map(_copied, result))
+    if isinstance(result, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return result.numpy(force=True).copy()
+    try:
+        return copy.deepcopy(result)
+    except (TypeError, ValueError):  # a view of foreign memory, or nothing that holds numbers
+        return np.array(result)
 
 
 def describe(point: Any) -> str:
@@ -55,7 +80,7 @@ def describe(point: Any) -> str:
     )
 
 
-def call_copy(model: partial, generators: list[Any], point: Any, seed: int) -> Any:
+def call_copy(model: partial, generators: list[Any], point: Any, seed: int) -> Outcome:
     """Call a worker's copy of a model, whose own generators would repeat every other copy's.
 
     Those are the `generators` that were pickled with it, and any among its module's globals.
@@ -67,15 +92,7 @@ def call_copy(model: partial, generators: list[Any], point: Any, seed: int) -> A
     return model(point, seed)
 
 
-def call_each(model: Callable[..., Any], calls: list[tuple[Any, int | None]]) -> dict[str, Any]:
-    """Make several calls, and report their results, their duration and who made them."""
-    start = time.perf_counter()
-    results = [model(point, seed) for point, seed in calls]
-    worker = socket.gethostname(), os.getpid(), threading.get_ident()
-    return {"results": results, "seconds": time.perf_counter() - start, "worker": worker}
-
-
-def serve(token: str, parcel: bytes | None, calls: list[tuple[Any, int]]) -> dict[str, Any]:
+def serve(token: str, parcel: bytes | None, calls: list[tuple[Any, int]]) -> Any:
     """Make `calls` in a worker, or report its name if it has yet to be sent the model."""
     # A function that arrives by value has no module in which to keep anything between tasks.
     models = vars(sys).setdefault("_torchmc_models", {})
@@ -92,4 +109,4 @@ def serve(token: str, parcel: bytes | None, calls: list[tuple[Any, int]]) -> dic
             ) from error
         for old in list(models)[:-_MODELS_PER_WORKER]:
             models.pop(old, None)
-    return model(calls)
+    return [model(point, seed) for point, seed in calls]

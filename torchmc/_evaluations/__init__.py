@@ -1,0 +1,3 @@
+from torchmc._evaluations.archive import Archive
+
+__all__ = ["Archive"]

@@ -1,0 +1,283 @@
+"""Every evaluation of one model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchmc._evaluations.database import INDEX, Database
+from torchmc._evaluations.evaluation import NOTHING, Columns, Evaluation
+from torchmc._evaluations.layout import Layout
+from torchmc._evaluations.table import from_user, to_frame
+from torchmc._storage.files import PathLike, as_path
+
+_FIELDS = "point, value, status, seconds, seed, message, derived"
+_INSERT = f"INSERT INTO evaluations ({_FIELDS}, outputs) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_CHUNK_BYTES = 2**24
+_ANOTHER = "It belongs to another model; choose another path for this one."
+
+
+class Archive:
+    """The evaluations of one model, in an SQLite file or in memory.
+
+    A `BlackBox` or `Simulator` has one as its attribute `archive`. Open it by its path to look at
+    it without the model, also while a run writes to it.
+
+    Args:
+        path: The file, or a folder that holds it as `evaluations.sqlite`. Without a path the
+            archive is in memory; pass it as `archive=` to let several runs or targets share it.
+        create: Whether to make the file, and its folders, if there is none.
+
+    Attributes:
+        path: The file, or None.
+
+    Example:
+        >>> table = Archive("runs/model").to_pandas()
+        >>> table.nlargest(5, "log_likelihood")
+    """
+
+    def __init__(self, path: PathLike | None = None, *, create: bool = False) -> None:
+        self.path: Path | None = None if path is None else as_path("archive", path)
+        if self.path is not None:
+            if self.path.is_dir():
+                self.path /= "evaluations.sqlite"
+            if not (create or self.path.exists()):
+                raise FileNotFoundError(f"There is no archive {self.path}; create=True makes one.")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._database = Database(self.path)
+        self._layouts: dict[str, Layout] = {}
+        # The parameters of the target that uses this archive, in its order, and whether it
+        # returns outputs.
+        self._expected: Layout | None = None
+        self._simulates: bool | None = None
+        self._has_added = False
+
+    def __len__(self) -> int:
+        return self._database.run("SELECT max(id) FROM evaluations")[0][0] or 0
+
+    def __repr__(self) -> str:
+        return f"Archive({len(self):,} evaluations, {self.path or 'in memory'})"
+
+    def to_pandas(self, *, outputs: bool = True) -> Any:
+        """One row per evaluation, in the order in which they returned.
+
+        The columns are the parameters, `log_likelihood` or a simulator's outputs, the derived
+        quantities, `status`, `seconds`, `seed` and `message`. An array has a column for each entry,
+        such as `w[0]`. A name that an earlier column has taken gets a trailing underscore.
+
+        Args:
+            outputs: Whether to include a simulator's outputs, which may be many.
+        """
+        columns = self._read(outputs=outputs)
+        simulates = bool(self._database.fact("simulates"))
+        return to_frame(columns, self._layout("outputs"), simulates=simulates)
+
+    def add(
+        self, points: Any, log_likelihood: Any = None, *, outputs: Any = None, derived: Any = None
+    ) -> None:
+        """Add N evaluations that were made elsewhere. The next run repeats one, to check them.
+
+        Args:
+            points: A dict of arrays `[N, ...]`, an array `[N, D]` in the prior's order, or a
+                DataFrame with the columns that `to_pandas` gives. Leave out fast parameters.
+            log_likelihood: `[N]`, for a `BlackBox`: what its function returns, without the prior.
+                NaN is a failed call. By default the DataFrame's column of this name.
+            outputs: For a `Simulator`: an array `[N, ...]` or a dict of them. By default the
+                DataFrame's columns.
+            derived: A dict of arrays `[N, ...]`.
+        """
+        stored = self._layout("points") if len(self) else None
+        known = {name: self._layout(name) for name in ("outputs", "derived")}
+        given = from_user(points, log_likelihood, outputs, derived, self._expected or stored, known)
+        simulates = bool(given.outputs)
+        if self._simulates not in (None, simulates):
+            wanted = "outputs" if self._simulates else "log_likelihood"
+            raise ValueError(f"This archive's target needs `{wanted}` for each point.")
+        count = len(given.status)
+        try:
+            with self._database.transaction():
+                layout = self._hold(Layout.of(given.points, 1), simulates=simulates)
+                flat = None
+                if simulates:
+                    flat = self._hold_outputs(Layout.of(given.outputs, 1)).pack(
+                        given.outputs, (count,)
+                    )
+                self._hold_derived(Layout.of(given.derived, 1))
+                self._database.set_fact("unchecked", len(self))
+                evaluations = [
+                    Evaluation(
+                        *(point.tobytes(), layout, None, math.nan, status, given.values[row]),
+                        flat[row] if flat is not None and status == "ok" else None,
+                        {name: part[row] for name, part in given.derived.items()},
+                    )
+                    for row, (point, status) in enumerate(
+                        zip(layout.pack(given.points, (count,)), given.status, strict=True)
+                    )
+                ]
+                self._write(evaluations)
+        except BaseException:
+            self._layouts.clear()
+            raise
+        self._has_added = True
+
+    def _layout(self, part: str) -> Layout:
+        """That of the stored "points", "outputs" or "derived"; empty if there are none."""
+        self._layouts[part] = Layout(self._database.fact(part) or ())
+        return self._layouts[part]
+
+    def _set_layout(self, part: str, layout: Layout) -> Layout:
+        self._database.set_fact(part, list(layout.shapes.items()))
+        self._layouts[part] = layout
+        return layout
+
+    def _hold(self, layout: Layout, *, simulates: bool, noisy: bool | None = None) -> Layout:
+        """Get ready for points of `layout`, and return their stored order; or refuse them."""
+        database, where = self._database, f"The archive {self.path or 'in memory'}"
+        with database.transaction():
+            stored = self._layout("points")
+            if not len(self):
+                database.set_fact("simulates", simulates)
+                database.set_fact("noisy", bool(noisy))
+                return (
+                    stored if stored.shapes == layout.shapes else self._set_layout("points", layout)
+                )
+            if stored.shapes != layout.shapes:
+                raise ValueError(f"{where} has the parameters {stored}, not {layout}. {_ANOTHER}")
+            if database.fact("simulates") != simulates:
+                kinds = ["log likelihoods", "a simulator's outputs"]
+                raise ValueError(
+                    f"{where} holds {kinds[not simulates]}, not {kinds[simulates]}. {_ANOTHER}"
+                )
+            if noisy is False and database.fact("noisy"):
+                raise ValueError(f"{where} holds noisy values; pass noisy=True, or another path.")
+            return stored
+
+    def _hold_outputs(self, layout: Layout) -> Layout:
+        """The stored order of outputs, which the first ones decide."""
+        stored = self._layouts.get("outputs")
+        if stored is None or not stored.shapes:
+            with self._database.transaction():
+                stored = self._layout("outputs")
+                if not stored.shapes:
+                    stored = self._set_layout("outputs", layout)
+        if stored.shapes != layout.shapes:
+            raise ValueError(f"The outputs have {layout}, and earlier ones had {stored}.")
+        return stored
+
+    def _hold_derived(self, layout: Layout) -> None:
+        """New names go to the end, so that earlier rows are merely shorter."""
+        if layout.shapes.items() <= self._layouts.get("derived", Layout()).shapes.items():
+            return
+        with self._database.transaction():
+            stored = self._layout("derived").shapes
+            for name, shape in layout.shapes.items():
+                if stored.get(name, shape) != shape:
+                    raise ValueError(
+                        f"The derived quantity {name!r} has shape {list(shape)}, and earlier ones "
+                        f"had {list(stored[name])}."
+                    )
+            self._set_layout("derived", Layout({**stored, **layout.shapes}.items()))
+
+    def _write(self, evaluations: Sequence[Evaluation]) -> None:
+        derived = self._layouts.get("derived") or self._layout("derived")
+        rows = [
+            (
+                *(e.key, e.value, e.status, e.seconds, e.seed, e.message),
+                derived.pack(e.derived).tobytes() if derived.size else None,
+                None if e.outputs is None else e.outputs.tobytes(),
+            )
+            for e in evaluations
+        ]
+        self._database.run_each(_INSERT, rows)
+
+    def _find(self, keys: Sequence[bytes], start: int = 0) -> dict[bytes, tuple[int, Evaluation]]:
+        """For each point whose result is known from row `start` on, its last row."""
+        if self.path is None:
+            self._database.run(INDEX)
+        query = (
+            f"SELECT id, {_FIELDS}, outputs FROM evaluations WHERE point = ? AND id > ? AND "
+            "status IN ('ok', 'failed') ORDER BY id DESC LIMIT 1"
+        )
+        rows = [row for key in set(keys) for row in self._database.run(query, (key, start))]
+        layouts = [self._layout(part) for part in ("points", "derived")] if rows else []
+        return {row[1]: (row[0] - 1, _evaluation(row[1:], *layouts)) for row in rows}
+
+    def _best(self, start: int, limit: int) -> Evaluation | None:
+        """The highest, or else the first, of the next `limit` rows that are "ok"."""
+        rows = self._database.run(
+            f"SELECT {_FIELDS}, outputs FROM evaluations WHERE id = (SELECT id FROM (SELECT id, "
+            "value FROM evaluations WHERE id > ? AND status = 'ok' AND coalesce(value, 0) BETWEEN "
+            "-1e300 AND 1e300 LIMIT ?) ORDER BY value DESC, id LIMIT 1)",
+            (start, limit),
+        )
+        if not rows:
+            return None
+        return _evaluation(rows[0], self._layout("points"), self._layout("derived"))
+
+    def _read(self, start: int = 0, limit: int | None = None, *, outputs: bool = True) -> Columns:
+        """The rows from `start` on, at most `limit` of them."""
+        stop = len(self) if limit is None else min(len(self), start + limit)
+        count = max(0, stop - start)
+        parts = ("points", "derived", "outputs")
+        layouts = [
+            self._layout(part) if outputs or part != "outputs" else Layout() for part in parts
+        ]
+        blocks = [np.full((count, layout.size), math.nan) for layout in layouts]
+        values, status, seconds, seeds, messages = plain = [], [], [], [], []  # type: ignore[var-annotated]
+        query = f"SELECT {_FIELDS}, {'outputs' if outputs else 'NULL'} FROM evaluations"
+        step = self._chunk_rows(outputs)
+        for first in range(start, stop, step):
+            rows = self._database.run(
+                f"{query} WHERE id > ? AND id <= ? ORDER BY id", (first, min(stop, first + step))
+            )
+            point, *fields, derived, output = zip(*rows, strict=True)
+            for column, field in zip(plain, fields, strict=True):
+                column.extend(field)
+            for block, blobs in zip(blocks, (point, derived, output), strict=True):
+                _fill(block[first - start :][: len(rows)], blobs)
+        return Columns(
+            layouts[0].unpack(blocks[0]),
+            np.array(values, dtype=np.float64),
+            blocks[2] if layouts[2].shapes else None,
+            layouts[1].unpack(blocks[1]),
+            np.array(status, dtype="U7"),
+            np.array(seconds, dtype=np.float64),
+            seeds,
+            messages,
+        )
+
+    def _chunks(
+        self, start: int = 0, stop: int | None = None, *, outputs: bool = True
+    ) -> Iterator[Columns]:
+        """The rows from `start` to `stop`, a few megabytes at a time."""
+        step, stop = self._chunk_rows(outputs), len(self) if stop is None else stop
+        for first in range(start, stop, step):
+            yield self._read(first, min(step, stop - first), outputs=outputs)
+
+    def _chunk_rows(self, outputs: bool) -> int:
+        parts = ("points", "derived", "outputs") if outputs else ("points", "derived")
+        # Python's objects for one row take about as much as a hundred numbers.
+        return 1 + _CHUNK_BYTES // 8 // (100 + sum(self._layout(part).size for part in parts))
+
+
+def _fill(block: np.ndarray, blobs: Sequence[bytes | None]) -> None:
+    if not block.size:
+        return
+    blank = block[0].tobytes()
+    whole = (blob + blank[len(blob) :] if blob else blank for blob in blobs)
+    block[:] = np.frombuffer(b"".join(whole)).reshape(block.shape)
+
+
+def _evaluation(row: Sequence[Any], points: Layout, derived: Layout) -> Evaluation:
+    key, value, status, seconds, seed, message, blob, outputs = row
+    flat = np.frombuffer(blob or b"")
+    known: Mapping[str, np.ndarray] = {
+        name: flat[columns].reshape(derived.shapes[name])
+        for name, columns in derived.columns.items()
+        if columns.stop <= len(flat)
+    }
+    value, seconds = (math.nan if number is None else number for number in (value, seconds))
+    outputs = None if outputs is None else np.frombuffer(outputs)
+    return Evaluation(key, points, seed, seconds, status, value, outputs, known or NOTHING, message)

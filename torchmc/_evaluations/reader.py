@@ -1,0 +1,161 @@
+"""From whatever a call gave to an `Evaluation`, or to an error that names the cause."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchmc._evaluations.archive import Archive
+from torchmc._evaluations.call import Outcome, describe
+from torchmc._evaluations.evaluation import NOTHING, Evaluation
+from torchmc._evaluations.layout import BARE, Layout, numbers
+
+_MESSAGE_LENGTH = 4000
+
+
+class Reader:
+    """Reads the results of a function that returns a log likelihood, or that `simulates`.
+
+    Either may come as a pair, with a dict of derived quantities.
+    """
+
+    def __init__(self, archive: Archive, layout: Layout, *, simulates: bool, noisy: bool) -> None:
+        self.archive, self.layout, self.simulates, self.noisy = archive, layout, simulates, noisy
+        self.derived_shapes: dict[str, tuple[int, ...]] = {}
+
+    def read(
+        self, key: bytes, seed: int | None, outcome: Outcome
+    ) -> tuple[Evaluation, Exception | None]:
+        """The evaluation to keep, and the error to raise once it is kept."""
+        kind, result, seconds = outcome
+        seed = seed if self.noisy else None
+        found = Evaluation(key, self.layout, seed, seconds, "ok", math.nan, None, NOTHING)
+        if kind == "returned":
+            try:
+                self._take(found, result)
+            except (TypeError, ValueError) as error:
+                found.fail("error", str(error))
+                return found, error
+        elif kind == "rejected":
+            found.fail("failed", _summary(result))
+            found.value = math.nan if self.simulates else -math.inf
+        elif kind == "raised":
+            found.fail("error", _summary(result))
+            result.add_note(
+                f"Raised at {describe(found.point)}. If it means that the density is zero there, "
+                f"pass reject_on=({type(result).__name__},) to "
+                f"{'Simulator' if self.simulates else 'BlackBox'}."
+            )
+            return found, result
+        else:
+            found.fail(kind, _printable(result))
+        return found, None
+
+    def split(self, result: Any, keys: Sequence[bytes]) -> list[Any]:
+        """One result for each point of a vectorized call."""
+        count, (result, derived) = len(keys), _pair(result)
+
+        def rows(part: Any, *, scalar: bool = False) -> Any:
+            if isinstance(part, Mapping) and not scalar:
+                columns = {name: rows(column) for name, column in part.items()}
+                return [{name: c[row] for name, c in columns.items()} for row in range(count)]
+            wanted = f"{count} {'floats' if scalar else 'rows'}, one per point"
+            where = f"for {count} points, the first being"
+            if count == 1 and scalar:
+                return [part]
+            array = self._numbers(part, keys[0], where, wanted, "fiu" if scalar else "fiub")
+            if count == 1 and not array.ndim:
+                return array[None]
+            if array.shape[:1] != (count,) or (scalar and array.ndim > 1):
+                raise ValueError(
+                    self._complaint(f"shape {list(array.shape)}", keys[0], where, wanted)
+                )
+            return array.tolist() if scalar else array
+
+        results = list(rows(result, scalar=not self.simulates))
+        return results if derived is None else list(zip(results, rows(derived), strict=True))
+
+    def _take(self, found: Evaluation, result: Any) -> None:
+        derived = None
+        if not isinstance(result, float):
+            result, derived = _pair(result)
+        if self.simulates:
+            self._take_outputs(found, result)
+        else:
+            found.value = float(result) if isinstance(result, float) else self._value(found, result)
+            if math.isnan(found.value):
+                found.status = "failed"
+        if derived and found.status == "ok" and found.value != -math.inf:
+            wanted = "derived quantities that are numbers or arrays, in a dict with names as keys"
+            found_derived = self._named(derived, found.key, wanted)
+            layout = Layout.of(found_derived)
+            self._holding(self.archive._hold_derived, layout, found)
+            found.derived = found_derived
+            self.derived_shapes = {**self.derived_shapes, **layout.shapes}
+
+    def _value(self, found: Evaluation, result: Any) -> float:
+        wanted = "one float, such as the sum over all observations"
+        if isinstance(result, tuple):
+            wanted += ", or a pair of that and a dict of derived quantities"
+        array = self._numbers(result, found.key, "at", wanted, "fiu")
+        if array.size != 1:
+            raise ValueError(self._complaint(f"shape {list(array.shape)}", found.key, "at", wanted))
+        return array.item()
+
+    def _take_outputs(self, found: Evaluation, result: Any) -> None:
+        wanted = "an array of numbers, or a dict from names to them; NaN for a failed run"
+        parts = self._named(
+            result if isinstance(result, Mapping) else {BARE: result}, found.key, wanted
+        )
+        if not all(np.isfinite(part).all() for part in parts.values()):
+            found.fail("failed", "The outputs are not all finite.")
+        elif not sum(part.size for part in parts.values()):
+            raise ValueError(self._complaint("no numbers", found.key, "at", wanted))
+        else:
+            layout = self._holding(self.archive._hold_outputs, Layout.of(parts), found)
+            found.outputs = layout.pack(parts)
+
+    def _holding(self, hold: Any, layout: Layout, found: Evaluation) -> Any:
+        try:
+            return hold(layout)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} That was at {describe(found.point)}. Every call must give the same names "
+                "and shapes, so return NaN where a run stops early. If the model has changed, give "
+                "it a new archive."
+            ) from None
+
+    def _named(self, parts: Mapping[Any, Any], key: bytes, wanted: str) -> dict[str, np.ndarray]:
+        if not all(isinstance(name, str) for name in parts):
+            raise TypeError(
+                self._complaint(f"the keys {reprlib.repr([*parts])}", key, "at", wanted)
+            )
+        return {name: self._numbers(part, key, "at", wanted) for name, part in parts.items()}
+
+    def _numbers(
+        self, value: Any, key: bytes, where: str, wanted: str, kinds: str = "fiub"
+    ) -> np.ndarray:
+        try:
+            return numbers(value, kinds)
+        except TypeError as error:
+            raise TypeError(self._complaint(str(error), key, where, wanted)) from None
+
+    def _complaint(self, got: str, key: bytes, where: str, wanted: str) -> str:
+        point = describe(self.layout.unpack(np.frombuffer(key)))
+        who = "simulator" if self.simulates else "target"
+        return f"The {who} returned {got} {where} {point}; it must return {wanted}."
+
+
+def _pair(result: Any) -> tuple[Any, Mapping[Any, Any] | None]:
+    paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    return result if paired else (result, None)
+
+
+def _summary(error: Exception) -> str:
+    return _printable(f"{type(error).__name__}: {error}"[:_MESSAGE_LENGTH])
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,164 @@
+"""A simulator's likelihood: written for one point, and run on many at once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from torchmc._distributions import tensors_of
+from torchmc._evaluations.layout import BARE, numbers
+
+
+class Likelihood:
+    """The user's function of outputs and parameters, with the data that its law is to explain."""
+
+    def __init__(self, fn: Callable[[Any, Any], Any], data: Any) -> None:
+        self.fn = fn
+        self.columns = [str(name) for name in getattr(data, "columns", ())]
+        self.data: dict[str, Tensor] | None = None
+        if data is not None:
+            parts = data if isinstance(data, Mapping) else {BARE: data}
+            self.data = {name: _observations(name, part) for name, part in parts.items()}
+        self._cast: dict[Any, dict[str, Tensor]] = {}
+
+    def law(self, outputs: Any, point: Any) -> Any:
+        """What the function returns for one point."""
+        with _no_validation():
+            return self.fn(outputs, point)
+
+    def observed(self, law: Any, like: Tensor) -> list[tuple[str, Distribution, Tensor]]:
+        """Each name with its law and its data, on the device and in the dtype of `like`."""
+        laws = law if isinstance(law, Mapping) else {BARE: law}
+        if self.data is None:
+            raise ValueError("The likelihood returned a Distribution; pass the `data` it is for.")
+        for part in laws.values():
+            if not isinstance(part, Distribution):
+                raise TypeError(
+                    f"The likelihood returned a {type(part).__name__}. With `data`, it must return "
+                    "their law, such as Normal(outputs, sd) of torch.distributions; without, a "
+                    "tensor of log likelihood terms."
+                )
+        place = (like.device, like.dtype)
+        if place not in self._cast:
+            self._cast[place] = {name: part.to(*place) for name, part in self.data.items()}
+        data = self._cast[place]
+        if self.columns and BARE not in laws:
+            data = dict(zip(self.columns, data[BARE].unbind(1), strict=True))
+        if laws.keys() != data.keys():
+            raise ValueError(
+                f"The likelihood returned {_names(laws, 'law')}, but data is "
+                f"{_names(data, 'array')}; give one law for each array of data."
+            )
+        return [(name, laws[name], data[name]) for name in data]
+
+    def terms(self, outputs: Any, point: Any, like: Tensor) -> dict[str, Tensor]:
+        """The log likelihood of each observation at one point; NaN where its law is invalid."""
+        law = self.law(outputs, point)
+        parts = law if isinstance(law, Mapping) else {BARE: law}
+        if self.data is not None or any(isinstance(p, Distribution) for p in parts.values()):
+            with _no_validation():
+                return {name: _log_prob(name, *rest) for name, *rest in self.observed(law, like)}
+        for part in parts.values():
+            if not isinstance(part, Tensor):
+                raise TypeError(
+                    f"The likelihood returned a {type(part).__name__}; it must be written in torch, "
+                    "and return a tensor of log likelihood terms, or the law of `data`."
+                )
+        return dict(parts)
+
+    def check_support(self, outputs: Any, point: Any, like: Tensor) -> None:
+        """Refuse data that no value of the parameters could explain."""
+        if self.data is None:
+            return
+        for name, law, data in self.observed(self.law(outputs, point), like):
+            support = _support(law)
+            if support is not None and not tensors_of(support) and not support.check(data).all():
+                raise ValueError(
+                    f"{_label(name)} has values outside the support of a {type(law).__name__}, "
+                    f"{support}. Choose another law, or give it validate_args=False."
+                )
+
+
+def _observations(name: Any, data: Any) -> Tensor:
+    try:
+        tensor = torch.from_numpy(numbers(data).copy())
+    except TypeError as error:
+        raise TypeError(
+            f"{_label(name)} must hold numbers in a regular shape, not {error}."
+        ) from None
+    if not tensor.numel():
+        raise ValueError(f"{_label(name)} is empty.")
+    if not tensor.isfinite().all():
+        raise ValueError(
+            f"{_label(name)} has {int((~tensor.isfinite()).sum())} values that are NaN, masked or "
+            "infinite. Drop missing observations from it, and from the outputs in the likelihood."
+        )
+    return tensor
+
+
+def _label(name: Any) -> str:
+    return "data" if name == BARE else f"data[{name!r}]"
+
+
+def _names(parts: Mapping[str, Any], noun: str) -> str:
+    return f"one {noun}" if BARE in parts else f"a dict of {list(parts)}"
+
+
+def _log_prob(name: str, law: Any, data: Any) -> Tensor:
+    shape = law.batch_shape + law.event_shape
+    # Data [T, 1] and a law [T] would broadcast to T * T terms, and to a wrong answer.
+    pairs = zip(reversed(shape), reversed(data.shape), strict=False)
+    if math.prod(shape[: max(0, len(shape) - data.ndim)]) > 1 or any(
+        size not in (1, wanted) for size, wanted in pairs
+    ):
+        raise ValueError(
+            f"The likelihood's law has shape {list(shape)}, but {_label(name)} has shape "
+            f"{list(data.shape)}; reshape one of them."
+        )
+    terms = law.log_prob(data)
+    if (support := _support(law)) is not None:
+        terms = torch.where(support.check(data), terms, -math.inf)
+    for valid in _argument_checks(law):
+        terms = torch.where(valid, terms, math.nan)
+    return terms
+
+
+def _support(law: Distribution) -> Any:
+    """The support to hold the data to, unless the user has turned validation off."""
+    if vars(law).get("_validate_args") is False:
+        return None
+    try:
+        return None if constraints.is_dependent(law.support) else law.support
+    except NotImplementedError:
+        return None
+
+
+def _argument_checks(law: Distribution) -> Iterator[Tensor]:
+    """What validation would have asserted, as tensors. A negative rate can give a finite value."""
+    for part in vars(law).values():
+        if isinstance(part, Distribution):
+            yield from _argument_checks(part)
+    try:
+        rules = law.arg_constraints
+    except NotImplementedError:
+        return
+    for name, rule in rules.items():
+        value = vars(law).get(name)
+        if isinstance(value, Tensor) and not constraints.is_dependent(rule):
+            # Whatever is NaN shows in the terms, and a matrix has been factorised already.
+            if rule is not constraints.real and rule.event_dim < 2:
+                yield rule.check(value).all()
+
+
+@contextmanager
+def _no_validation() -> Iterator[None]:
+    """Validation branches on values, which `vmap` cannot do, and reads them from the device."""
+    before, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        yield
+    finally:
+        Distribution._validate_args = before
