@@ -62,7 +62,7 @@ class Ledger:
         if shared:
             earlier = self.archive._best(database.fact("unchecked") or 0, _CANDIDATES)
         if earlier is None and (shared or always):
-            # An archive that no run has checked may span a change of the data; its oldest row tells.
+            # Unchecked runs may span a change of the data, which the oldest row shows.
             earlier = self.archive._best(0, _CANDIDATES if shared else 1)
         if earlier is None:
             self._checked, self._owes_repeat = True, simulates

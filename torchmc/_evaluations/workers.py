@@ -1,5 +1,6 @@
 """Sending a model's calls to an executor, and the model itself to each worker once."""
 
+import inspect
 import io
 import math
 import os
@@ -160,7 +161,8 @@ def _generators_of(model: partial) -> list[np.random.BitGenerator]:
             if isinstance(value, np.random.BitGenerator):
                 found.append(value)
             reduced = super().reducer_override(value)
-            if reduced is NotImplemented and not (callable(value) and hasattr(value, "__name__")):
+            known = inspect.isclass(value) or inspect.isroutine(value)
+            if reduced is NotImplemented and not (known or type(value) in self.dispatch_table):
                 try:
                     value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
                 except Exception:  # a lock or a handle, which a fork inherits all the same

@@ -65,8 +65,8 @@ class Likelihood:
         for part in parts.values():
             if not isinstance(part, Tensor):
                 raise TypeError(
-                    f"The likelihood returned a {type(part).__name__}; it must be written in torch, "
-                    "and return a tensor of log likelihood terms, or the law of `data`."
+                    f"The likelihood returned a {type(part).__name__}; it must be written in "
+                    "torch, and return a tensor of log likelihood terms, or the law of `data`."
                 )
         return dict(parts)
 
@@ -148,10 +148,11 @@ def _argument_checks(law: Distribution) -> Iterator[Tensor]:
         return
     for name, rule in rules.items():
         value = vars(law).get(name)
-        if isinstance(value, Tensor) and not constraints.is_dependent(rule):
-            # Whatever is NaN shows in the terms, and a matrix has been factorised already.
-            if rule is not constraints.real and rule.event_dim < 2:
-                yield rule.check(value).all()
+        if not isinstance(value, Tensor) or constraints.is_dependent(rule):
+            continue
+        # Whatever is NaN shows in the terms, and a matrix has been factorised already.
+        if rule is not constraints.real and rule.event_dim < 2:
+            yield rule.check(value).all()
 
 
 @contextmanager

@@ -182,9 +182,10 @@ class Simulator(CostlyTarget):
             )
         except Exception as error:
             raise ValueError(
-                "The likelihood cannot be batched by torch.vmap. Write it in torch alone: no NumPy, "
-                "`math`, float() or .item(), no random numbers, no validate_args=True, no writing "
-                f"into another tensor, and torch.where in place of `if`. {kept} torch said: {error}"
+                "The likelihood cannot be batched by torch.vmap. Write it in torch alone: no "
+                "NumPy, `math`, float(), .item() or torch.tensor([...]) of parameters, no random "
+                "numbers, no validate_args=True, no writing into another tensor, and torch.where "
+                f"in place of `if`. {kept} torch said: {error}"
             ) from error
 
 

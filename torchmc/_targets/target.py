@@ -114,6 +114,17 @@ class Target(nn.Module):
         dtype, device = self._placement(init)
         return Space(parts, named=named, dtype=dtype, device=device)
 
+    def _num_workers(self) -> int:
+        """How many evaluations run at once."""
+        return 1
+
+    def _check_archive(self, *, always: bool = False) -> int:
+        """Refuse stored evaluations of another model, and return the calls that this cost."""
+        return 0
+
+    def _release(self) -> None:
+        """End any processes that the target has started for a run."""
+
     def _terms(self, space: Space, position: Tensor, *, jacobian: bool = True) -> Terms:
         """Evaluate prior and likelihood at `position` `[C, D]`."""
         values, log_prior = space.log_prior(position, jacobian=jacobian)
