@@ -35,7 +35,7 @@ def test_kernel_hmc_through_its_ascent_fits_and_walls(adaptation, noisy, tmp_pat
     whole = run(Walled(noisy), kernel, **OPTIONS)
     stages, calls = set(), 0
     for _ in range(OPTIONS["num_warmup"] + OPTIONS["num_samples"]):
-        target = Walled(noisy, allowance=NUM_CHAINS + 1)  # a resume may check a saved point
+        target = Walled(noisy, allowance=NUM_CHAINS + (not noisy))  # a resume checks one point
         with pytest.raises(KeyboardInterrupt):
             run(target, kernel, checkpoint=path, resume=True, **OPTIONS)
         calls += target.calls
