@@ -17,6 +17,8 @@ from torchmc._checks import as_float_tensor, check_choice
 __all__ = ["ess", "mcse", "rhat"]
 
 _MIN_DRAWS = 4
+# In shorter chains arviz sums few autocorrelations or none, and can report more than all draws.
+_SHORT = 20
 
 
 def ess(draws: Any, *, kind: str = "bulk") -> Any:
@@ -81,4 +83,16 @@ def _apply(statistic: str, draws: Any, **options: Any) -> Tensor | dict[str, Any
             with np.errstate(all="ignore"):
                 compute = getattr(array_stats, statistic)
                 result[usable] = compute(values[..., usable], chain_axis=0, draw_axis=1, **options)
+                if values.shape[1] < _SHORT and statistic == "ess":
+                    result = np.minimum(result, _size_by_chain_means(values))
+                elif values.shape[1] < _SHORT and statistic == "mcse":
+                    least = values.std((0, 1), ddof=1) / np.sqrt(_size_by_chain_means(values))
+                    result = np.maximum(result, least)
     return torch.from_numpy(result).reshape(draws.shape[2:]).to(draws.device)
+
+
+def _size_by_chain_means(values: np.ndarray) -> np.ndarray:
+    """The ESS that the scatter of the chains' means shows, and at most the number of draws."""
+    num_chains, num_draws, _ = values.shape
+    worth = values.var((0, 1)) / values.mean(1).var(0)
+    return num_chains * np.fmin(worth, num_draws)

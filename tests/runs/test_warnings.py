@@ -152,3 +152,28 @@ def test_a_surrogate_of_another_density_is_reported_and_dropped():
     chains = run(gaussian, mc.KernelHMC(surrogate=surrogate), init=[1.0, 1.0], max_evaluations=3000)
     assert matching(chains, "surrogate did not help")
     assert_mean(chains.samples[..., 0], 0.0)
+
+
+@pytest.mark.parametrize(("budget", "pattern"), [(3000, "R-hat is"), (1100, "cannot be checked")])
+def test_many_short_chains_are_not_passed_unchecked(budget, pattern):
+    target = mc.Target(lambda x: -2 * (x - 1).square().sum(1), dist.Normal(torch.zeros(2), 3.0))
+    chains = run(target, num_chains=256, max_evaluations=budget)
+    assert matching(chains, pattern)
+    assert not matching(chains, "valid")
+    assert not chains.summary()["x[0]"]["ess_bulk"] > chains.log_prob.numel() / 2
+
+
+def test_many_short_chains_that_agree_are_quiet():
+    kernel, starts = mc.Independent(dist.Normal(0.0, 1.0)), torch.randn(512, 2)
+    assert run(gaussian, kernel, starts=starts, num_warmup=0, num_samples=6).warnings == []
+
+
+def noisier_far_out(x):
+    sd = 0.75 + (x.abs().amax(1) - 0.5).clamp(min=0) * 8
+    return gaussian(x / 0.1) + sd * torch.randn_like(sd) - sd**2 / 2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_noise_is_measured_where_the_draws_are(seed):
+    target = mc.Target(noisier_far_out, dist.Normal(torch.zeros(2), 5.0), noisy=True)
+    assert not matching(run(target, max_evaluations=2400, seed=seed), "noise in the log")

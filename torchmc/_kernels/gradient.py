@@ -30,6 +30,8 @@ _DENSE_UP_TO = 100
 _LAST_WINDOW = (0.45, 0.8)
 AVERAGE_FROM = 0.86
 _PATIENCE = 20
+# For this fraction of warm-up each chain climbs by itself, into whatever mode is nearest.
+_OWN_CLIMB = 0.2
 
 
 class GradientKernel(MetropolisHastings):
@@ -130,6 +132,7 @@ class GradientAdapter(Adapter[G]):
             self.log_steps.append(math.log(kernel.step_size))
         if phase.progress < _LAST_WINDOW[0] and self.count % 5 == 0:
             new = self._rescue(new)
+            new = regroup(new) if phase.progress > _OWN_CLIMB else new
         if not self.settled:
             self.metric.add(new.position, new.grad)
             self.window += 1
@@ -182,4 +185,4 @@ class GradientAdapter(Adapter[G]):
             donors = torch.multinomial((~stuck).double(), len(stuck), replacement=True)
             own = torch.arange(len(stuck), device=stuck.device)
             state = take(state, torch.where(stuck, donors, own))
-        return regroup(state)
+        return state

@@ -97,7 +97,7 @@ class WalkAdapter(Adapter[W]):
             if self.search.done or (phase.progress > 0.2 and not self.search.halfway):
                 # The values that a Gibbs block sees change under it, so it cannot be climbed.
                 self.stage = "ascent" if self.search.far and CONTEXT not in new.extras else "walk"
-                self.ascent.begin(new, self.search.scales)
+                self.ascent.begin(new, self.search.scales.diag())
         else:
             new, info = self.ascent.step(state, evaluate)
             if self.ascent.done or phase.progress > 0.5:

@@ -54,11 +54,13 @@ class Ascent(Stateful):
             done=False,
         )
 
-    def begin(self, state: State, scales: Tensor) -> None:
-        self.basis = scales.double().diag()
+    def begin(self, state: State, root: Tensor) -> None:
+        """Start a climb, with `root @ root.T` as the guess of the inverse Hessian."""
+        self.basis, self.last_centre = root.double(), self.centre[:0]
+        self.idle, self.done = 0, False
         self._plan_probes(state)
         # Many coordinates are logs, and a solver can hang on a rate that is a million times off.
-        self.radius = (3 * scales.double()).maximum(0.5 * self.centre.abs()).clamp(min=2.0)
+        self.radius = (3 * self.basis.norm(dim=1)).maximum(0.5 * self.centre.abs()).clamp(min=2.0)
 
     def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
         """Spend one evaluation per chain, on as many iterations as that allows."""
@@ -69,7 +71,7 @@ class Ascent(Stateful):
             left -= len(batch)
             parts.append(evaluate(batch.to(state.position), state.beta[: len(batch)]))
             self.values = torch.cat([self.values, parts[-1].log_prob.double()])
-            # Only the leading chain follows, so that the others stay in any modes of their own.
+            # Only the leading chain follows; the others stay until they lag far behind.
             best = take(parts[-1], parts[-1].log_prob.argmax().expand(count))
             leads = new.log_prob == new.log_prob.max()
             new = select(leads & (best.log_prob > new.log_prob), best, new)

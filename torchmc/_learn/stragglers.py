@@ -8,8 +8,8 @@ from torchmc._state import CONTEXT, State, take
 def regroup(state: State, slack: float = 0.0) -> State:
     """Move chains that lag far behind onto copies of the others.
 
-    Within one mode log densities spread by about `sqrt(D / 2)`, and a mode of any real mass can
-    lie lower only by a few nats per dimension, so the gap allowed here leaves such modes alone.
+    Within one mode log densities spread by about `sqrt(D / 2)`. A chain that is lower by far more
+    may still be on its way up a mode of its own, which is for `Survey` to find out.
     """
     if CONTEXT in state.extras:  # a Gibbs block cannot move the other blocks along with it
         return state

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torchmc._state import State
 _MAX_RHAT = 1.05
 _MIN_ESS = 100
 _LONG_STAY = 50
+_FEWEST_DRAWS = 4
 
 _GO_ON = "Run longer: a checkpointed or saved run goes on with resume=True"
 
@@ -27,6 +29,7 @@ def diagnose(run: Run, chains: Chains) -> list[str]:
     longest_stay = int(longest_stays(chains).max()) * run.plan.thin
     return [
         *diagnose_sampler(run.sampler, run.state, longest_stay, run.trace.count * run.plan.thin),
+        *_missed_modes(run.sampler, chains),
         *_divergences(chains),
         *_negative_signs(chains),
         *_shortfall(run),
@@ -63,6 +66,20 @@ def _noise(sampler: Sampler, longest_stay: int) -> Iterator[str]:
             f"The noise in the log likelihood has sd {gauge.sd:.1f}, and a lucky estimate holds a "
             f"chain in place: the longest stay was {longest_stay:,} steps. Aim for an sd near "
             f"1, which takes about {gauge.sd**2:.0f} times as many particles or importance draws."
+        )
+
+
+def _missed_modes(sampler: Sampler, chains: Chains) -> Iterator[str]:
+    positions, space = chains._positions.flatten(0, 1), sampler.density.space
+    if sampler.survey is None or len(positions) <= space.dim:
+        return
+    missed = sorted(sampler.survey.missed(positions, chains.log_prob.flatten()), key=itemgetter(1))
+    for centre, share in missed[-1:]:
+        yield (
+            f"The target has separate modes, and the draws miss at least one: near "
+            f"{printable(space.describe(centre.to(positions)))}, with roughly "
+            f"{min(max(share, 0.01), 0.99):.0%} of the mass. Chains seldom cross between modes; "
+            "use infer() or smc(), which weigh them."
         )
 
 
@@ -118,14 +135,19 @@ def _mixing(chains: Chains) -> Iterator[str]:
         )
     elif not chains.accepted.any():
         yield "No proposal was accepted. Use a longer warm-up or a smaller step."
-    elif num_draws >= 10:
+    elif num_draws < _FEWEST_DRAWS:
+        yield (
+            f"With {num_draws} draw(s) in each chain, convergence cannot be checked: R-hat needs "
+            f"{_FEWEST_DRAWS}. Use fewer chains. {_GO_ON}."
+        )
+    else:
         yield from _rhat_and_ess(chains)
 
 
 def _rhat_and_ess(chains: Chains) -> Iterator[str]:
     num_chains, num_draws = chains.accepted.shape
     # Many chains, or long ones, are judged by a part of them.
-    kept, stride = min(num_chains, 64), math.ceil(num_draws / 5000)
+    kept, stride = min(num_chains, max(64, 20_000 // num_draws)), math.ceil(num_draws / 5000)
     labels, values = flatten({k: v[:kept, ::stride] for k, v in by_name(chains.samples).items()}, 2)
     suspects = _suspects(values)
     if not suspects:
@@ -150,18 +172,19 @@ def _suspects(values: Tensor) -> list[int]:
     """The few columns of `[chain, draw, K]` that may fail, by a rough and much cheaper measure."""
     num_chains, num_draws, width = values.shape
     columns = torch.arange(0, width, math.ceil(values.numel() / 2**22))
-    centred = values[:, num_draws % 10 :, columns].flatten(0, 1)
+    per_half = min(5, num_draws // 2)  # batches in each half of a chain
+    centred = values[:, num_draws % (2 * per_half) :, columns].flatten(0, 1)
     centred = centred - centred.median(0).values
     distance = centred.abs()
     # Bounded stand-ins for the ranks of the draws and of their distances from the median.
     squashed = centred / (distance + distance.median(0).values)
     series = torch.stack([squashed, squashed.abs()]).nan_to_num(0.0)
-    batches = series.unflatten(1, (10 * num_chains, -1)).mean(2)
-    halves = batches.unflatten(1, (2 * num_chains, 5)).mean(2)
+    batches = series.unflatten(1, (2 * per_half * num_chains, -1)).mean(2)
+    halves = batches.unflatten(1, (2 * num_chains, per_half)).mean(2)
     total = series.var(1)
     # Each is 1 at its threshold, and the rough measure may be out by a factor of two or so.
     of_rhat = halves.var(1) / total / (1 - _MAX_RHAT**-2)
-    of_ess = batches.var(1) / total * _MIN_ESS / (10 * num_chains)
+    of_ess = batches.var(1) / total * _MIN_ESS / batches.shape[1]
     risk = torch.maximum(of_rhat, of_ess).nan_to_num(0.0).amax(0)
     risk, order = risk.topk(min(8, len(risk)))
     return columns[order[risk > 0.3]].tolist()

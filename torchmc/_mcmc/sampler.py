@@ -10,6 +10,7 @@ from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.leash import Leash
 from torchmc._learn.noise import NoiseGauge
+from torchmc._learn.survey import Survey
 from torchmc._mcmc.compiled import Compiler
 from torchmc._state import Info, State, select
 from torchmc._stateful import Stateful, keys
@@ -17,6 +18,8 @@ from torchmc._targets.density import Density, Traits
 
 # The sd of a log likelihood's estimate beyond which chains begin to stick.
 MAX_NOISE = 1.8
+# The survey starts when this share of warm-up is over, and may take as many steps as this share.
+_SURVEY_FROM, _SURVEY_SHARE = 0.55, 0.2
 
 
 def bind_kernel(kernel: Kernel | None, traits: Traits) -> Kernel:
@@ -41,7 +44,8 @@ class Sampler(Stateful):
     """
 
     _keys = keys(
-        "kernel adapter tally noise leash compiler warming_up warmup_steps num_warmup doubled"
+        "kernel adapter tally noise leash survey compiler",
+        "warming_up warmup_steps num_warmup doubled",
     )
     warming_up: bool
     warmup_steps: int
@@ -69,6 +73,8 @@ class Sampler(Stateful):
         self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
         opaque = density.traits.differentiable is False and density.space.has_prior
         self.leash = Leash(density.space, state) if opaque else None
+        surveyed = self.adapter is not None and num_warmup and Survey.suits(density.space, state)
+        self.survey = Survey(density.space, state, noisy=density.traits.noisy) if surveyed else None
         self.compiler = Compiler(kernel, density, compile)
         self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
         self._finish_if_due(state)
@@ -91,6 +97,13 @@ class Sampler(Stateful):
         progress = self.warmup_steps / self.num_warmup
         if self.warmup_evaluations is not None:
             progress = max(progress, self.tally.num_evaluations / self.warmup_evaluations)
+        evaluate = self.density if self.leash is None else self.leash.around(state, self.density)
+        # The survey looks for new leads now and then, and leaves the last steps to the adapter.
+        due = _SURVEY_FROM <= progress < 1 - _SURVEY_SHARE and self.warmup_steps % 5 == 0
+        if self.survey is not None and self.survey.has_work(self._survey_steps, look=due):
+            self.survey.step(state, evaluate, self._survey_steps)
+            stayed = torch.zeros_like(state.beta, dtype=torch.bool)
+            return state, Info(stayed, torch.full_like(state.beta, -math.inf), state)
         if self.noise is not None and self.noise.is_due(self.warmup_steps):
             new, info = metropolis(state, Move(self.density(state.position, state.beta)))
             self.noise.update(info)
@@ -103,15 +116,22 @@ class Sampler(Stateful):
         if self.adapter is None:
             return self.kernel.step(state, self.density)
         phase = Phase(progress, self.num_warmup, 0.0 if self.noise is None else self.noise.bias)
-        evaluate = self.density if self.leash is None else self.leash.around(state, self.density)
-        return self.adapter.step(self.kernel, state, evaluate, phase)
+        new, info = self.adapter.step(self.kernel, state, evaluate, phase)
+        if self.survey is not None:
+            self.survey.watch(state, new, info)
+        return new, info
+
+    @property
+    def _survey_steps(self) -> int:
+        return int(_SURVEY_SHARE * self.num_warmup)
 
     def _finish_if_due(self, state: State) -> None:
         due = self.warmup_steps >= self.num_warmup
         if self.flexible and self.adapter is not None:
             if due and not self.doubled and self.adapter.still_arriving(state):
                 due, self.doubled, self.num_warmup = False, True, 2 * self.num_warmup
-            due |= self.adapter.done
+            if self.adapter.done:
+                due |= not (self.survey and self.survey.has_work(self._survey_steps, look=True))
         if self.warmup_evaluations is not None:
             after_next = self.tally.num_evaluations + len(state.position) * self.kernel._cost()
             due |= after_next > self.warmup_evaluations
