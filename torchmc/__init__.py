@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from torchmc import diagnostics, optimize, surrogates, toys
-from torchmc._evaluations import Archive
+from torchmc._evaluations import Archive, Program, UMBridge
 from torchmc._integration import Integral, RejectionDraws, integrate, rejection_sample
 from torchmc._kernels import (
     HMC,
@@ -55,6 +55,7 @@ __all__ = [
     "ParticleFilter",
     "Particles",
     "Periodic",
+    "Program",
     "PyroKernel",
     "PyroTarget",
     "RandomWalk",
@@ -65,6 +66,7 @@ __all__ = [
     "State",
     "Summary",
     "Target",
+    "UMBridge",
     "abc_target",
     "anneal",
     "diagnostics",

@@ -48,7 +48,7 @@ def call(
     except Exception as error:
         seconds = time.perf_counter() - start
         if timeout is not None and seconds >= timeout:
-            return "timeout", str(error), seconds
+            return "timeout", "\n".join(getattr(error, "__notes__", ())), seconds
         return "rejected" if isinstance(error, reject_on) else "raised", error, seconds
     return "returned", _copied(result), time.perf_counter() - start
 

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Ledger:
 
     Attributes:
         num_charged: The calls that `evaluate` has made.
-        num_lost: Calls that timed out or killed their process, and `first_lost`, one of them.
+        num_lost: Calls that timed out or killed their process, and `loss`, the first of them in words.
         latest: The results of the last `evaluate`.
     """
 
@@ -37,17 +38,22 @@ class Ledger:
         self._first_result = weakref.WeakMethod(first_result)
         self.start = len(self.archive)
         self.num_charged = self.num_lost = self._num_returned = 0
-        self.first_lost: Evaluation | None = None
+        self.loss = ""
         self.latest: list[Evaluation] = []
         self._checked = self._owes_repeat = self._seen_result = False
         self._replayed, self._counted = range(0), set[int]()
 
-    def replay_from(self, row: int) -> None:
-        """Take the rows from `row` on as a killed run's last, which its checkpoint has not counted.
+    def pack(self) -> dict[str, Any]:
+        return {"rows": len(self.archive), "num_lost": self.num_lost, "loss": self.loss}
+
+    def restore(self, saved: Mapping[str, Any], *, shared: bool) -> None:
+        """Go on from a checkpoint. Rows that came after it are the killed run's last calls.
 
         Each is charged when it is first reused, so that the run goes as an unbroken one would.
         """
-        self._replayed = range(row, self.start)
+        self.num_lost, self.loss, self._num_returned = saved["num_lost"], saved["loss"], 1
+        self._replayed = range(saved.get("rows", self.start), self.start)
+        self._checked = not (shared and self.start)
 
     def check(self, open_calls: Callable[[], Calls], *, shared: bool, always: bool = False) -> int:
         """See `CostlyTarget._check_archive`."""
@@ -111,18 +117,15 @@ class Ledger:
 
     def _lose(self, evaluation: Evaluation) -> None:
         self.num_lost += 1
-        self.first_lost = self.first_lost or evaluation
+        if not self.loss:
+            how = "died" if evaluation.status == "died" else "timed out"
+            detail = f" ({evaluation.message.rstrip('.')})" if evaluation.message else ""
+            self.loss = f"The first {how} at {describe(evaluation.point)}{detail}."
         if self.num_lost >= _HOPELESS and not self._num_returned:
             raise RuntimeError(
-                f"None of the first {self.num_lost} calls came back. {self.describe_loss()} Raise "
+                f"None of the first {self.num_lost} calls came back. {self.loss} Raise "
                 "`timeout`, or try the function on its own at that point."
             )
-
-    def describe_loss(self) -> str:
-        lost = self.first_lost
-        assert lost is not None
-        how = f"timed out after {lost.seconds:.3g} s" if lost.status == "timeout" else "died"
-        return f"The first {how}, at {describe(lost.point)}. {lost.message or ''}".strip()
 
     def evaluate(
         self, points: Mapping[str, np.ndarray], open_calls: Callable[[], Calls], *, shared: bool

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -154,7 +155,7 @@ def _pair(result: Any) -> tuple[Any, Mapping[Any, Any] | None]:
 
 
 def _summary(error: Exception) -> str:
-    return _printable(f"{type(error).__name__}: {error}"[:_MESSAGE_LENGTH])
+    return _printable("".join(traceback.format_exception_only(error)).strip()[:_MESSAGE_LENGTH])
 
 
 def _printable(text: str) -> str:

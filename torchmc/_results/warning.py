@@ -15,8 +15,15 @@ class SamplingWarning(UserWarning):
 
 
 def nan_warnings(density: Density) -> Iterator[str]:
-    """A message with the count and an offending point, if the target has returned NaN."""
-    tally = density.tally
+    """A message with the count and a point, for calls that gave NaN, or no answer at all."""
+    tally, account = density.tally, density.target._account()
+    if account["num_lost"]:
+        yield (
+            f"{account['num_lost']:,} of {tally.num_evaluations:,} evaluations never came back. "
+            f"{account['loss']} Their density is unknown, and was taken as zero, so the result is "
+            "biased if the posterior has mass there. `target.archive` lists them; raise `timeout` "
+            "or mend the model."
+        )
     if count := int(tally.fault_counts[0]):
         yield (
             f"The target returned NaN in {count:,} of {tally.num_evaluations:,} evaluations, for "

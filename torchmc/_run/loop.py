@@ -68,6 +68,7 @@ class Loop:
 
         Call it from the public function, so that warnings point at the user's line.
         """
+        self._held.callback(job.density.target._release)
         self._identity = job.identity() | ({} if self.seed is None else {"seed": self.seed})
         # The saved streams replace the seeded ones; the caller's are to be left alone either way.
         with seeded(self.seed if self.saved is None else 0, job.density.space.device):
@@ -90,6 +91,8 @@ class Loop:
         assert self.file is not None
         check_same_run(self.file.path, saved["resume"]["identity"], self._identity)
         self._identity = saved["resume"]["identity"]
+        if "account" in saved["resume"]:
+            job.density.target._restore_account(saved["resume"]["account"])
         job.restore(saved, self.file.path)
         set_rng_state(saved["resume"]["rng"], job.density.space.device)
 
@@ -115,7 +118,8 @@ class Loop:
     def _mark(self, job: Job[Any]) -> None:
         if (mark := job.mark()) is not None:
             rng = get_rng_state(job.density.space.device)
-            self._marked = {**mark, "identity": self._identity, "rng": rng}
+            account = job.density.target._account()
+            self._marked = {**mark, "identity": self._identity, "rng": rng, "account": account}
 
     def _conclude(self, job: Job[Result]) -> Result:
         contents = {**job.contents(), "resume": self._marked}

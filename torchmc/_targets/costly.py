@@ -20,7 +20,7 @@ from torchmc._evaluations.layout import Layout
 from torchmc._evaluations.ledger import Ledger
 from torchmc._evaluations.reader import Reader
 from torchmc._evaluations.workers import Workers
-from torchmc._rng import borrowed_host_streams, own_stream
+from torchmc._rng import borrowed_host_streams, get_rng_state, own_stream, set_rng_state
 from torchmc._space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._state import DERIVED
 from torchmc._storage.files import PathLike
@@ -153,7 +153,18 @@ class CostlyTarget(Target):
         Args:
             always: Whether the run will use earlier evaluations even if not `_reuses`.
         """
-        return self._ledger.check(self._calls, shared=self._reuses, always=always)
+        streams = get_rng_state(_CPU)
+        try:
+            return self._ledger.check(self._calls, shared=self._reuses, always=always)
+        finally:
+            # With the same seed, a run must visit the same points as the one that it checks.
+            set_rng_state(streams, _CPU)
+
+    def _account(self) -> dict[str, Any]:
+        return self._ledger.pack()
+
+    def _restore_account(self, saved: Mapping[str, Any]) -> None:
+        self._ledger.restore(saved, shared=self._reuses)
 
     def _default_archive(self, path: PathLike) -> None:
         """Keep evaluations at `path`, those so far included, unless the user has chosen a place."""

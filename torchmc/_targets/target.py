@@ -122,6 +122,13 @@ class Target(nn.Module):
         """Refuse stored evaluations of another model, and return the calls that this cost."""
         return 0
 
+    def _account(self) -> dict[str, Any]:
+        """For a checkpoint and for the result: `num_lost` calls, and the first `loss` in words."""
+        return {"num_lost": 0, "loss": ""}
+
+    def _restore_account(self, saved: Mapping[str, Any]) -> None:
+        """Go on from an `_account`."""
+
     def _release(self) -> None:
         """End any processes that the target has started for a run."""
 
