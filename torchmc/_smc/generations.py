@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchmc._kernels.constrained import Unconstrained
+from torchmc._learn.mixture import make_cloud
 from torchmc._run.records import pack_state, unpack_state
 from torchmc._smc.gradient_proposals import (
     Field,
@@ -18,7 +19,6 @@ from torchmc._smc.gradient_proposals import (
     langevin_draws,
     resample,
 )
-from torchmc._smc.mixture import make_cloud
 from torchmc._smc.start import check_weights, draw_prior
 from torchmc._state import State, map_state
 from torchmc._targets.density import Density

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
+from torchmc._learn.mixture import Cloud, Mixture, fit_mixture
 from torchmc._learn.scale_search import guess_scales
-from torchmc._smc.mixture import Cloud, Mixture, fit_mixture
 from torchmc._weights import log_mean_exp, systematic
 
 # From positions `[N, D]` to the gradient of the log density there, in float64.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._learn.mixture import Cloud, Mixture, fit_mixture, make_cloud, refine_mixture
 from torchmc._learn.scale_search import guess_scales
-from torchmc._smc.mixture import Cloud, Mixture, fit_mixture, make_cloud, refine_mixture
 from torchmc._state import Evaluate, Info, State
 from torchmc._stateful import Stateful
 
