@@ -19,7 +19,7 @@ from torchmc._kernels import (
     RandomWalk,
 )
 from torchmc._mcmc import sample
-from torchmc._priors import Periodic
+from torchmc._priors import Periodic, UnitCube
 from torchmc._results import Chains, Particles, SamplingWarning, Summary, load
 from torchmc._smc import importance_sample, smc, smc2
 from torchmc._state import Info, State
@@ -67,6 +67,7 @@ __all__ = [
     "Summary",
     "Target",
     "UMBridge",
+    "UnitCube",
     "abc_target",
     "anneal",
     "diagnostics",

@@ -13,7 +13,7 @@ from torch.distributions.transforms import identity_transform
 
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import cast_distribution
-from torchmc._priors import Period, period_of
+from torchmc._priors import Period, Turned, off_the_seam, period_of
 from torchmc._supports import bijection_onto, strictly_within, support_of, unwrapped
 
 Values = Tensor | dict[str, Tensor]
@@ -112,13 +112,21 @@ class Space:
             shape = part
         free_shape = torch.Size(transform.inverse_shape(shape))
         columns = slice(self.dim, self.dim + free_shape.numel())
-        period = None if prior is None else period_of(prior)
+        period = None if prior is None else period_of(prior, shape)
+        if period is not None:
+            transform = Turned(transform, period, self.dtype, self.device)
         return Site(shape, free_shape, transform, columns, prior, discrete, period)
 
     @property
     def periods(self) -> dict[str, Period]:
         """The ends of each periodic parameter, by name."""
         return {name: site.period for name, site in self.sites.items() if site.period is not None}
+
+    @property
+    def circles(self) -> list[tuple[slice, Turned]]:
+        """The columns and the map of each site that has periodic entries."""
+        maps = [(site.columns, site.transform) for site in self.sites.values()]
+        return [(columns, turned) for columns, turned in maps if isinstance(turned, Turned)]
 
     @property
     def has_prior(self) -> bool:
@@ -168,6 +176,10 @@ class Space:
             draws[name] = site.prior.sample(torch.Size([count]))
         return self.unconstrain(self._pack(draws))
 
+    def fingerprint(self, position: Tensor) -> Tensor:
+        """For each of `position` `[C, D]`, a number that changes with the prior."""
+        return self.log_prior(position)[1]
+
     def read(self, argument: str, values: Any, count: int | None = None) -> Tensor:
         """Check a user's constrained point (or `count` of them) and return it as `[C, D]`."""
         if self.named and hasattr(values, "keys"):
@@ -188,6 +200,8 @@ class Space:
                     f"{label} has shape {list(value.shape)}; expected {[*lead, *site.shape]}. "
                     "`init` is one point, and `starts` has one point per chain."
                 )
+            if site.period is not None:
+                value = off_the_seam(value, site.period)
             parts[name] = value if lead else value[None]
         position = self.unconstrain(self._pack(parts))
         self._check_inside(argument, parts, position)

@@ -33,10 +33,20 @@ def is_plain_transformed(fn: Any) -> bool:
     )
 
 
+def is_angle(distribution: Any) -> bool:
+    """Whether the density repeats every 2 pi. Such distributions declare all reals as support."""
+    distribution = unwrapped(distribution)
+    if isinstance(distribution, dist.MixtureSameFamily):
+        return is_angle(distribution.component_distribution)
+    of_pyro = type(distribution).__name__ in ("SineBivariateVonMises", "SineSkewed")
+    return of_pyro or isinstance(distribution, dist.VonMises)
+
+
 def support_of(distribution: Distribution) -> constraints.Constraint:
     """The declared support; all real numbers if there is none, and one turn for an angle."""
-    if isinstance(distribution, dist.VonMises):
-        return constraints.interval(-math.pi, math.pi)
+    if is_angle(distribution):
+        turn, event_dim = constraints.interval(-math.pi, math.pi), len(distribution.event_shape)
+        return constraints.independent(turn, event_dim) if event_dim else turn
     with suppress(NotImplementedError):
         if (support := distribution.support) is not None and not constraints.is_dependent(support):
             return support
@@ -80,3 +90,19 @@ def strictly_within(distribution: Distribution, value: Tensor) -> Tensor:
             if bound is not None:
                 clear = clear & (value != bound)
     return within(distribution, value, value.shape[:1]) & clear.reshape(len(value), -1).all(1)
+
+
+class NoFixedMap(Transform):
+    """Stands for the map of a site that has none of its own, and refuses to be used."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
+
+    def _call(self, x: Tensor) -> Tensor:
+        raise ValueError(
+            f"{self.reason}, so it cannot take a proposal over constrained values. Move it with a "
+            "kernel such as KernelHMC or RandomWalk."
+        )
+
+    _inverse = _call

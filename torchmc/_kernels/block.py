@@ -1,16 +1,17 @@
 """A subset of the parameters, shown to a kernel as if it were the whole target."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Transform, constraints
+from torch.distributions.transforms import identity_transform
 
 from torchmc._distributions import map_tensors
-from torchmc._space import UNNAMED, Space
+from torchmc._space import UNNAMED, Site, Space
 from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
 from torchmc._supports import base_constraint, support_of
 from torchmc._targets.density import gradient_of
@@ -113,9 +114,40 @@ def _by_index(key: Any, items: list[Any], whole: Space) -> tuple[list[int], Spac
             f"The block {key!r} is not a name, or a position from 0 to {whole.dim - 1}, or several."
         )
     index: Any = columns[0] if isinstance(key, Integral) else columns
+    support = getattr(support, "ranges", support)  # of a list of priors
     support = map_tensors(support, lambda bound: bound.expand(site.shape).flatten()[index])
     part = _Support(support, torch.Size([] if isinstance(key, Integral) else [len(columns)]))
-    return columns, Space({UNNAMED: part}, named=False, dtype=whole.dtype, device=whole.device)
+    space = Space({UNNAMED: part.batch_shape}, named=False, dtype=whole.dtype, device=whole.device)
+    own = site.transform is identity_transform
+    transform = site.transform if own else _Entries(site, index, part.batch_shape)
+    entries = replace(space.sites[UNNAMED], transform=transform, prior=part, discrete=site.discrete)
+    space.sites[UNNAMED] = entries
+    return columns, space
+
+
+class _Entries(Transform):
+    """A site's map, which acts entry by entry, on some of its entries."""
+
+    def __init__(self, site: Site, index: int | list[int], shape: torch.Size) -> None:
+        super().__init__()
+        self.site, self.index, self.ndim = site, index, len(shape)
+
+    def _apply(self, fn: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        lead = values[0].shape[: values[0].ndim - self.ndim]
+        wholes = [value.new_zeros(*lead, self.site.shape.numel()) for value in values]
+        for whole, value in zip(wholes, values, strict=True):
+            whole[..., self.index] = value
+        result = fn(*(whole.view(*lead, *self.site.shape) for whole in wholes))
+        return result.reshape(*lead, -1)[..., self.index]
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._apply(self.site.transform, x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self._apply(self.site.transform.inv, y)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._apply(self.site.transform.log_abs_det_jacobian, x, y)
 
 
 class _Support(Distribution):

@@ -1,7 +1,7 @@
 """Finding out whether warm-up has left a mode behind."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -84,6 +84,14 @@ class Survey(Stateful):
         left = self.leads[: len(moved)]
         left.copy_(where_rows(copied & (self.moves >= _OWN_MOVES), old.position.double(), left))
         self.moves.add_(moved).masked_fill_(copied, 0)
+
+    def remap(self, fn: Callable[[Tensor], Tensor], state: State) -> None:
+        """Follow a change of coordinates. A climb under way is given up, and its lead is free."""
+        position = state.position.double()
+        self.moments, self.age = RunningMoments(position, guess_scales(position).diag()), 0
+        followed = self.followed[:-1] if len(self.climber) else self.followed
+        self.leads, self.followed, self.climber = fn(self.leads), fn(followed), self.climber[:0]
+        self.peaks[:, :-1, -1] = fn(self.peaks[:, :-1, -1])
 
     def has_work(self, allowance: int, *, look: bool) -> bool:
         """Whether a climb is under way, within `allowance` steps in all. `look` may begin one."""

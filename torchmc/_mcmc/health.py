@@ -46,6 +46,7 @@ def diagnose_sampler(
         *rounding_warnings(state.log_likelihood),
         *_noise(sampler, longest_stay),
         *sampler.kernel._warnings(),
+        *(() if sampler.seams is None else sampler.seams.warnings()),
         *_stuck(sampler, len(state.position), longest_stay, num_steps),
     ]
 
@@ -148,7 +149,8 @@ def _rhat_and_ess(chains: Chains) -> Iterator[str]:
     num_chains, num_draws = chains.accepted.shape
     # Many chains, or long ones, are judged by a part of them.
     kept, stride = min(num_chains, max(64, 20_000 // num_draws)), math.ceil(num_draws / 5000)
-    labels, values = flatten({k: v[:kept, ::stride] for k, v in by_name(chains.samples).items()}, 2)
+    samples = by_name(chains._unrolled())
+    labels, values = flatten({k: v[:kept, ::stride] for k, v in samples.items()}, 2)
     suspects = _suspects(values)
     if not suspects:
         return

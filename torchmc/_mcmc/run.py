@@ -158,6 +158,7 @@ class Run:
         """The entry "result" of the run's file."""
         return {
             "named": self.density.space.named,
+            "periods": self.density.space.periods,
             "num_evaluations": self.num_evaluations,
             "num_warmup": self.sampler.warmup_steps,
             "thin": self.plan.thin,

@@ -12,6 +12,7 @@ from torchmc._learn.leash import Leash
 from torchmc._learn.noise import NoiseGauge
 from torchmc._learn.survey import Survey
 from torchmc._mcmc.compiled import Compiler
+from torchmc._mcmc.seams import Seams, turned, turned_state
 from torchmc._state import Info, State, select
 from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density, Traits
@@ -44,13 +45,14 @@ class Sampler(Stateful):
     """
 
     _keys = keys(
-        "kernel adapter tally noise leash survey compiler",
-        "warming_up warmup_steps num_warmup doubled",
+        "kernel adapter tally noise leash survey compiler seams",
+        "warming_up warmup_steps num_warmup doubled tuned_since",
     )
     warming_up: bool
     warmup_steps: int
     num_warmup: int
     doubled: bool
+    tuned_since: float
 
     def __init__(
         self,
@@ -66,37 +68,66 @@ class Sampler(Stateful):
         super().__init__()
         self.kernel, self.density, self.tally = kernel, density, density.tally
         self.flexible, self.warmup_evaluations = flexible, warmup_evaluations
+        self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
+        self.seams = Seams(density.space, state) if density.space.circles else None
+        self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
+        self._begin_tuning(state, compile, 0.0)
+        surveyed = self.adapter is not None and num_warmup and Survey.suits(density.space, state)
+        self.survey = Survey(density.space, state, noisy=density.traits.noisy) if surveyed else None
+        self._finish_if_due(state)
+
+    def _begin_tuning(self, state: State, compile: bool | str, progress: float) -> None:
+        """Set up all that depends on the coordinates, with `progress` of warm-up spent."""
+        kernel, density = self.kernel, self.density
         kernel.setup(state)
         self.adapter = kernel._adapter()
         if self.adapter is not None:
             self.adapter.setup(kernel, state)
-        self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
         opaque = density.traits.differentiable is False and density.space.has_prior
         self.leash = Leash(density.space, state) if opaque else None
-        surveyed = self.adapter is not None and num_warmup and Survey.suits(density.space, state)
-        self.survey = Survey(density.space, state, noisy=density.traits.noisy) if surveyed else None
         self.compiler = Compiler(kernel, density, compile)
-        self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
-        self._finish_if_due(state)
+        self._keep(tuned_since=progress)
 
     @torch.no_grad()
     def step(self, state: State, steps_left: int = 0) -> tuple[State, Info]:
         """Move every chain once. `steps_left`, if known, tells whether compiling would pay."""
         if self.warming_up:
+            state = self._clear_of_seams(state) if self.warmup_steps == 0 else state
             with self.compiler.warming_up(steps_left):
                 new, info = self._warmup_step(state)
             self.warmup_steps += 1
+            new = self._clear_of_seams(new)
             self._finish_if_due(new)
             return new, info
         new, info = self.compiler.step(state, steps_left)
+        if self.seams is not None:
+            self.seams.note(new)
         if self.kernel.adaptation == "vanishing" and self.adapter is not None:
             self.adapter.follow(self.kernel, state, new, info)
         return new, info
 
-    def _warmup_step(self, state: State) -> tuple[State, Info]:
+    def _clear_of_seams(self, state: State) -> State:
+        if self.seams is None:
+            return state
+        last = self.flexible and self.adapter is not None and self.adapter.done
+        turn = self.seams.move(state, self.warmup_steps, self._progress(), now=last)
+        if turn is None:
+            return state
+        state = turned_state(state, turn)
+        self._begin_tuning(state, self.compiler.mode, self._progress())
+        if self.survey is not None:
+            self.survey.remap(lambda points: turned(points, turn), state)
+        return state
+
+    def _progress(self) -> float:
         progress = self.warmup_steps / self.num_warmup
         if self.warmup_evaluations is not None:
             progress = max(progress, self.tally.num_evaluations / self.warmup_evaluations)
+        return progress
+
+    def _warmup_step(self, state: State) -> tuple[State, Info]:
+        left = 1 - self.tuned_since
+        progress = max(0.0, self._progress() - self.tuned_since) / left
         evaluate = self.density if self.leash is None else self.leash.around(state, self.density)
         # The survey looks for new leads now and then, and leaves the last steps to the adapter.
         due = _SURVEY_FROM <= progress < 1 - _SURVEY_SHARE and self.warmup_steps % 5 == 0
@@ -115,7 +146,8 @@ class Sampler(Stateful):
             return new, info
         if self.adapter is None:
             return self.kernel.step(state, self.density)
-        phase = Phase(progress, self.num_warmup, 0.0 if self.noise is None else self.noise.bias)
+        bias = 0.0 if self.noise is None else self.noise.bias
+        phase = Phase(progress, math.ceil(left * self.num_warmup), bias)
         new, info = self.adapter.step(self.kernel, state, evaluate, phase)
         if self.survey is not None:
             self.survey.watch(state, new, info)
@@ -137,5 +169,7 @@ class Sampler(Stateful):
             due |= after_next > self.warmup_evaluations
         if due:
             self.warming_up = False
+            if self.seams is not None:
+                self.seams.forget()
             if self.adapter is not None and self.warmup_steps:
                 self.adapter.finish(self.kernel, state)

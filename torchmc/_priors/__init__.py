@@ -1,14 +1,19 @@
 from torchmc._priors.convert import as_distribution, as_prior, is_prior
-from torchmc._priors.periodic import Period, Periodic, period_of
+from torchmc._priors.periodic import Period, Periodic, Turned, off_the_seam, period_of, wrap
 from torchmc._priors.quantiles import cdf, icdf
+from torchmc._priors.unit_cube import UnitCube
 
 __all__ = [
     "Period",
     "Periodic",
+    "Turned",
+    "UnitCube",
     "as_distribution",
     "as_prior",
     "cdf",
     "icdf",
     "is_prior",
+    "off_the_seam",
     "period_of",
+    "wrap",
 ]

@@ -8,6 +8,7 @@ from torch.distributions import Distribution
 
 from torchmc._priors.from_scipy import FromScipy, family_of, from_scipy, is_scipy
 from torchmc._priors.stacked import Stacked
+from torchmc._priors.unit_cube import UnitCube
 from torchmc._supports import support_of
 
 _FORMS = "pass a distribution of torch or SciPy, a list of scalar ones, or a dict of those by name"
@@ -15,13 +16,13 @@ _FORMS = "pass a distribution of torch or SciPy, a list of scalar ones, or a dic
 
 def is_prior(value: Any) -> bool:
     """Whether `value` is meant as a prior, and not as a function."""
-    return isinstance(value, Distribution | Mapping | list | tuple) or is_scipy(value)
+    return isinstance(value, Distribution | UnitCube | Mapping | list | tuple) or is_scipy(value)
 
 
 def as_prior(prior: Any, what: str = "prior") -> Any:
-    """Return None, a `Distribution` or a dict of them. `what` names the argument in messages."""
-    if prior is None:
-        return None
+    """Return None, a `UnitCube`, a `Distribution` or a dict of the last. Messages say `what`."""
+    if prior is None or isinstance(prior, UnitCube):
+        return prior
     if not isinstance(prior, Mapping):
         return as_distribution(f"The {what}", prior)
     for name in prior:
@@ -41,6 +42,8 @@ def as_distribution(label: str, part: Any) -> Distribution:
         return from_scipy(label, part)
     if isinstance(part, list | tuple) and part:
         return _stack(label, part)
+    if isinstance(part, UnitCube):
+        raise TypeError(f"{label} is a UnitCube, which can only be the whole of a prior.")
     if isinstance(part, type) and issubclass(part, Distribution):
         raise TypeError(f"{label} is the class {part.__name__}; call it with its parameters.")
     hint = " For a transform of the unit cube, pass UnitCube(transform, dim)." * callable(part)

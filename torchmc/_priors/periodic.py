@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributions as dist
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Transform, constraints
 
 from torchmc._checks import as_float_tensor
 from torchmc._priors.elementwise import Elementwise
-from torchmc._supports import unwrapped
+from torchmc._supports import base_constraint, is_angle, unwrapped
 
 # The two ends, as float64 CPU tensors of the parameter's shape; NaN in entries that have none.
 Period = tuple[Tensor, Tensor]
@@ -66,6 +65,10 @@ class Periodic(Elementwise):
     def icdf(self, value: Tensor) -> Tensor:
         return wrap(self.low + self._broadcast(value) * (self.high - self.low), self.low, self.high)
 
+    def __call__(self, sample_shape: Any = ()) -> Tensor:
+        """Draw, as `pyro.sample` does."""
+        return self.sample(sample_shape)
+
     def _period(self) -> Period:
         return torch.from_numpy(self._ends[0]), torch.from_numpy(self._ends[1])
 
@@ -73,13 +76,57 @@ class Periodic(Elementwise):
         return f"Periodic({self._ends[0].tolist()}, {self._ends[1].tolist()})"
 
 
-def period_of(prior: Distribution) -> Period | None:
-    """The ends of a prior's circle; None if no entry lies on one."""
+def period_of(prior: Distribution, shape: torch.Size) -> Period | None:
+    """The ends of a prior's circle, broadcast to `shape`; None if no entry lies on one."""
     base = unwrapped(prior)
-    if isinstance(base, dist.VonMises):
+    if is_angle(base):
         base = Periodic(-math.pi, math.pi)
     period = base._period() if hasattr(base, "_period") else None
     if period is None:
         return None
-    shape = prior.batch_shape + prior.event_shape
     return period[0].expand(shape).clone(), period[1].expand(shape).clone()
+
+
+class Turned(Transform):
+    """A map onto an interval whose ends are one point, followed by a turn of that circle.
+
+    `base` is a logistic map, which no chain can take past its ends: the seam. Turning the circle
+    moves the seam to where the posterior has no mass.
+
+    Attributes:
+        offset: For each entry, how far the seam lies past `low`, in turns. It is changed in place.
+        periodic: Which entries lie on a circle.
+    """
+
+    domain = constraints.real
+    bijective = True
+
+    def __init__(
+        self, base: Transform, period: Period, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.base, self.codomain = base, base_constraint(base.codomain)
+        low, high = (end.to(device, dtype) for end in period)
+        self.periodic, self.low, self.high = ~low.isnan(), low.nan_to_num(0.0), high.nan_to_num(1.0)
+        self.offset = torch.zeros_like(low)
+
+    def _turn(self, value: Tensor, turns: Tensor) -> Tensor:
+        turned = wrap(value + turns * (self.high - self.low), self.low, self.high)
+        return torch.where(self.periodic, turned, value).to(value.dtype)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._turn(self.base(x), self.offset)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.base.inv(self._turn(y, -self.offset))
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        # A logistic map does not look at its result, and no other entry is turned.
+        return self.base.log_abs_det_jacobian(x, y)
+
+
+def off_the_seam(value: Tensor, period: Period) -> Tensor:
+    """A user's angles moved into their interval, and off its ends, which no position reaches."""
+    low, high = (end.to(value) for end in period)
+    margin = 1e-5 * (high - low)
+    return wrap(value, low, high).clamp(low + margin, high - margin).where(~low.isnan(), value)

@@ -10,9 +10,9 @@ from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.transforms import identity_transform
 
 from torchmc._distributions import tensors_of
-from torchmc._priors import quantiles
 from torchmc._priors.elementwise import Elementwise
 from torchmc._priors.periodic import Period, period_of
+from torchmc._priors.quantiles import cdf, icdf
 from torchmc._supports import bijection_onto, support_of, within
 
 
@@ -69,10 +69,10 @@ class Stacked(Elementwise):
         )
 
     def cdf(self, value: Tensor) -> Tensor:
-        return self.columns.map(quantiles.cdf, self.parts, self._broadcast(value))
+        return self.columns.map(cdf, self.parts, self._broadcast(value))
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.columns.map(quantiles.icdf, self.parts, self._broadcast(value))
+        return self.columns.map(icdf, self.parts, self._broadcast(value))
 
     def _bijection(self) -> Transform:
         transforms = [bijection_onto(part) for part in self.parts]
@@ -81,7 +81,7 @@ class Stacked(Elementwise):
         return _Transforms(transforms, self.columns, self._support)
 
     def _period(self) -> Period | None:
-        periods = [period_of(part) for part in self.parts]
+        periods = [period_of(part, part.batch_shape) for part in self.parts]
         if not any(periods):
             return None
         none = (torch.tensor(math.nan, dtype=torch.float64),) * 2
@@ -117,6 +117,12 @@ class _Supports(constraints.Constraint):
                 for bound, size in zip(bounds, sizes, strict=True)
             ]
         )
+
+    @property
+    def ranges(self) -> constraints.Constraint:
+        """The bounds alone, in a form from which entries can be taken."""
+        kind = constraints.integer_interval if self.is_discrete else constraints.interval
+        return kind(self.lower_bound, self.upper_bound)
 
     def check(self, value: Tensor) -> Tensor:
         return self.columns.map(lambda part, x: within(part, x, x.shape), self.parts, value)

@@ -20,8 +20,8 @@ _START_TRIES = 100
 class Chain:
     """Keeps the state of one chain, and converts it to and from Pyro's dict of parameters.
 
-    That dict is unconstrained, except for a site whose support depends on others. The driver maps
-    each site back on its own, so such a site is handed over already constrained.
+    That dict is unconstrained, except for a site that is periodic or whose support depends on
+    others. The driver maps each site back in one fixed way, so those are handed over constrained.
     """
 
     @torch.no_grad()
@@ -56,9 +56,9 @@ class Chain:
         row = self._row = self.state.position[0].to(self._dtype, copy=True)
         self._version = row._version
         self.params = space.views(row)
-        if space.moving:
-            values = space.moving_values(self.state.position[0])
-            self.params.update({name: values[name].to(row) for name in space.moving})
+        if space.unmapped:
+            values = space.constrain(self.state.position[0])
+            self.params.update({name: values[name].to(row) for name in space.unmapped})
 
     def move_to(self, params: Mapping[str, Tensor]) -> None:
         """Go to `params`, unless the chain is there: a noisy estimate must never be redrawn."""
@@ -74,8 +74,8 @@ class Chain:
     def _restart(self, params: Mapping[str, Tensor]) -> None:
         space = self.space
         position = space.join(params)[None]
-        if space.moving:
-            values = space.constrain(position) | {k: params[k][None] for k in space.moving}
+        if space.unmapped:
+            values = space.constrain(position) | {k: params[k][None] for k in space.unmapped}
             position = space.unconstrain(values)
         self.state = start_at(self.density, position, grad=self.sampler.kernel.needs_grad)
         self._convert()

@@ -144,7 +144,8 @@ class PyroKernel(MCMCKernel):
 
     def _publish_transforms(self, space: ModelSpace, *, in_worker: bool) -> None:
         latents = space.layout.latents
-        supports = {k: constraints.real if s.moving else s.support for k, s in latents.items()}
+        supports = {k: s.support for k, s in latents.items()}
+        supports |= dict.fromkeys(space.unmapped, constraints.real)
         if in_worker and self.transforms is not None:
             for name, support in supports.items():
                 if not same_support(support, self._supports.get(name, constraints.real)):
@@ -156,8 +157,8 @@ class PyroKernel(MCMCKernel):
         # The driver holds on to this dict from its first run, so it is changed in place.
         self.transforms = {} if self.transforms is None else self.transforms
         self.transforms.clear()
-        for name, latent in latents.items():
-            self.transforms[name] = identity_transform if latent.moving else latent.transform.inv
+        self.transforms |= {name: latent.transform.inv for name, latent in latents.items()}
+        self.transforms |= dict.fromkeys(space.unmapped, identity_transform)
 
     def _current(self) -> Chain:
         if self._begin is not None:

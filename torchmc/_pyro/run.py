@@ -45,6 +45,7 @@ class Layout:
         improper: The sites from whose prior one cannot draw.
         validating: The sites whose distribution was made with validation on, outside the model.
         checked: The observed sites whose data lie within their bounds wherever the chain is.
+        guarded: The sites whose distribution may be given parameters that it does not allow.
     """
 
     latents: dict[str, Latent] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Layout:
     improper: list[str] = field(default_factory=list)
     validating: set[str] = field(default_factory=set)
     checked: set[str] = field(default_factory=set)
+    guarded: set[str] = field(default_factory=set)
 
 
 class _Stop(BaseException):
@@ -134,7 +136,7 @@ class Run(Messenger):
         if msg["value"] is None:
             self._supply(msg)
         elif "_enumerate_dim" in msg["infer"]:
-            self._add_prior(msg, fn.log_prob(msg["value"]))
+            self._add_prior(msg, self._score(msg, check=False))
         elif self.scored:
             self._observe(msg)
 
@@ -182,7 +184,10 @@ class Run(Messenger):
         # The model may change its value in place, and `free` is a view of the chain's state.
         site["value"] = value.clone()
         if self.scored:
-            self._add_prior(site, score(site, check=latent.overstated))
+            self._add_prior(site, self._score(site, check=latent.overstated))
+
+    def _score(self, site: Message, *, check: bool) -> Tensor:
+        return score(site, check=check, guard=site["name"] in self.layout.guarded)
 
     def _stop(self) -> None:
         self.stopped = True
@@ -211,8 +216,13 @@ class Run(Messenger):
     def _observe(self, site: Message) -> None:
         if not isinstance(site["value"], Tensor):
             site["value"] = torch.as_tensor(site["value"])
-        log_prob = score(site, check=site["name"] not in self.layout.checked)
+        log_prob = self._score(site, check=site["name"] not in self.layout.checked)
         self._likelihoods.append((site, weigh(log_prob, site["scale"], site["mask"])))
+
+    @property
+    def terms(self) -> list[tuple[Message, Tensor]]:
+        """Each site with its log density, not yet summed."""
+        return self._priors + self._likelihoods
 
     def densities(self, like: Tensor, *, jacobian: bool) -> tuple[Tensor, Tensor]:
         """Return the log prior and the log likelihood, as scalars."""
@@ -221,7 +231,7 @@ class Run(Messenger):
         if self.layout.discrete:
             depth = self.layout.plate_depth
             log_prior = sum_out(self._priors, depth)
-            log_likelihood = sum_out(self._priors + self._likelihoods, depth) - log_prior
+            log_likelihood = sum_out(self.terms, depth) - log_prior
         else:
             log_prior = _total([term for _, term in self._priors], like)
             log_likelihood = _total([term for _, term in self._likelihoods], like)

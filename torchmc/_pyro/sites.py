@@ -14,7 +14,9 @@ from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import identity_transform
 
-from torchmc._supports import base_constraint, is_plain_transformed
+from torchmc._priors import Period
+from torchmc._supports import base_constraint, is_angle
+from torchmc._validity import beyond_bounds, invalid_parameters, rule_out
 
 # Pyro's messages are typed as dicts whose every entry is optional.
 Message = Any
@@ -31,6 +33,7 @@ class Latent:
         moving: Whether the support depends on other sites. If so, `support` and `transform` are
             only those of the first run.
         overstated: Whether the declared support may be larger than the true one.
+        period: The two ends, if the site is periodic.
     """
 
     shape: torch.Size
@@ -40,6 +43,7 @@ class Latent:
     transform: Transform
     moving: bool = False
     overstated: bool = False
+    period: Period | None = None
 
     @property
     def free_shape(self) -> torch.Size:
@@ -50,6 +54,8 @@ def support_of(fn: Any) -> Constraint:
     """The support of a distribution; for a mixture, the union of its components' supports."""
     support = fn.support
     core = unwrap(fn)
+    if is_angle(core):
+        return constraints.interval(-math.pi, math.pi)
     if isinstance(core, dist.MixtureSameFamily):
         support = support_of(core.component_distribution)
         if any(isinstance(bound, Tensor) for bound in parameters_of(support)):
@@ -127,44 +133,19 @@ def is_masked(site: Message) -> bool:
     return site["mask"] is not None and site["mask"] is not True
 
 
-def beyond_bounds(fn: Any, value: Tensor) -> Tensor | None:
-    """Where `value` lies beyond the bounds of `fn`, by batch entry; None if there are no bounds.
-
-    Without validation, torch scores such values by a formula that does not hold there. Only bounds
-    are checked: fractional counts and soft labels are in common use, and score sensibly.
-    """
-    if isinstance(fn, _WRAPPERS):
-        beyond = beyond_bounds(fn.base_dist, value)
-        if beyond is not None and isinstance(fn, MaskedDistribution):
-            return beyond & fn._mask
-        return _any_last(beyond, len(fn.event_shape) - len(fn.base_dist.event_shape))
-    if is_plain_transformed(fn):
-        for transform in reversed(fn.transforms):
-            value = transform.inv(value)
-        beyond = beyond_bounds(fn.base_dist, value)
-        return _any_last(beyond, len(fn.event_shape) - len(fn.base_dist.event_shape))
-    support = getattr(fn, "support", None) if isinstance(fn, dist.Distribution) else None
-    if support is constraints.boolean:
-        return (value < 0) | (value > 1)
-    lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    if lower is None:
-        return None if upper is None else value > upper
-    return value < lower if upper is None else (value < lower) | (value > upper)
-
-
-def _any_last(mask: Tensor | None, count: int) -> Tensor | None:
-    return mask if mask is None or count <= 0 else mask.flatten(-count).any(-1)
-
-
 def weigh(log_prob: Tensor, scale: Any, mask: Any) -> Tensor:
     """Apply a site's scale and mask; Pyro's function is slow to find that there are none."""
     plain = mask is None and isinstance(scale, float) and scale == 1
     return log_prob if plain else scale_and_mask(log_prob, scale, mask)
 
 
-def score(site: Message, *, check: bool) -> Tensor:
-    """The site's log density before masks and scales; with `check`, `-inf` beyond its bounds."""
+def score(site: Message, *, check: bool, guard: bool) -> Tensor:
+    """The site's log density before masks and scales.
+
+    It is `-inf` beyond the site's bounds with `check`, and at invalid parameters with `guard`.
+    """
     fn, value = site["fn"], site["value"]
     log_prob = fn.log_prob(value, *site["args"], **site["kwargs"])
-    beyond = beyond_bounds(fn, value) if check else None
-    return log_prob if beyond is None else torch.where(beyond, -math.inf, log_prob)
+    if check:
+        log_prob = rule_out(log_prob, beyond_bounds(fn, value))
+    return rule_out(log_prob, invalid_parameters(fn)) if guard else log_prob

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.overrides import TorchFunctionMode
 
+from torchmc._pyro.audit import check_enumeration
 from torchmc._pyro.run import Choose, Run, replay
 from torchmc._pyro.sites import Message, parameters_of
 from torchmc._pyro.survey import Start, Survey, check_inside, find_moving
 from torchmc._rng import own_stream, seeded
 from torchmc._space import Site, Space, Values, by_name
-from torchmc._supports import base_constraint
+from torchmc._supports import NoFixedMap, base_constraint
 
 # Maps one row, and whether it runs under vmap, to some tensors.
 RowFunction = Callable[[Tensor, bool], tuple[Tensor, ...]]
@@ -36,6 +37,7 @@ class ModelSpace(Space):
 
     Attributes:
         first: `[D]`, the point of the first look.
+        unmapped: The sites whose map changes during a run, so that Pyro's driver cannot apply it.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class ModelSpace(Space):
         )
         self.first = self.join(survey.free)
         self.moving = [name for name, latent in latents.items() if latent.moving]
+        self.unmapped = [*self.moving, *self.periods]
 
     def _look(self, start: Start, dtype: torch.dtype | None, device: torch.device | None) -> Survey:
         with torch.no_grad(), self._running():
@@ -75,6 +78,8 @@ class ModelSpace(Space):
                 self._runs += 1
                 second = Survey(Start(nudged, free=True), dtype, device).look(self.model)
                 self.layout = find_moving(self.layout, second)
+            if self.layout.discrete and not self.noisy:
+                self._runs += check_enumeration(self.model, self.layout, survey.free)
         return survey
 
     def _site(self, name: str, part: Any) -> Site:
@@ -82,8 +87,10 @@ class ModelSpace(Space):
         columns = slice(self.dim, self.dim + latent.free_shape.numel())
         # A site has no prior of its own, since it may depend on others. This one holds its support.
         flat = ImproperUniform(constraints.real if latent.moving else latent.support, (), part)
-        transform = _NoFixedMap(name) if latent.moving else latent.transform
-        return Site(latent.shape, latent.free_shape, transform, columns, flat)
+        transform = latent.transform
+        if latent.moving:
+            transform = NoFixedMap(f"The support of {name!r} depends on other sites")
+        return Site(latent.shape, latent.free_shape, transform, columns, flat, period=latent.period)
 
     def _running(self) -> AbstractContextManager[Any]:
         """The setting in which the model runs, at no cost if it holds already."""
@@ -281,22 +288,6 @@ _HUGE = 1e30
 def _could_move(support: constraints.Constraint) -> bool:
     shared = (constraints.positive, constraints.nonnegative, constraints.unit_interval)
     return base_constraint(support) not in shared and bool(parameters_of(support))
-
-
-class _NoFixedMap(Transform):
-    """Stands for the map of a site whose support depends on others, and refuses to be used."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def _call(self, x: Tensor) -> Tensor:
-        raise ValueError(
-            f"The support of {self.name!r} depends on other sites, so it cannot take a proposal "
-            "over constrained values. Move it with a kernel such as KernelHMC or RandomWalk."
-        )
-
-    _inverse = _call
 
 
 class _NoisePerRow(TorchFunctionMode):

@@ -12,11 +12,11 @@ from torch.distributions import Distribution, Transform
 
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import map_tensors, tensors_of
+from torchmc._priors import Turned, off_the_seam, period_of
 from torchmc._pyro.run import Layout, Run
 from torchmc._pyro.sites import (
     Latent,
     Message,
-    beyond_bounds,
     bijection,
     is_masked,
     off_the_bounds,
@@ -27,6 +27,7 @@ from torchmc._pyro.sites import (
 )
 from torchmc._pyro.watch import Watch
 from torchmc._supports import is_plain_transformed
+from torchmc._validity import beyond_bounds, bounded_parameters, invalid_parameters
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Start:
 
     Attributes:
         argument: The name under which the user gave `values`.
-        free: Whether `values` are unconstrained.
+        free: Whether `values` are unconstrained. A periodic value is always an angle.
         strategy: One of Pyro's functions from a site to its constrained value, or to None.
     """
 
@@ -60,7 +61,9 @@ class Start:
             raise ValueError(
                 f"{label} has shape {list(value.shape)}; expected {list(shape)} {space}."
             )
-        if free:
+        if latent.period is not None:
+            value = off_the_seam(value, latent.period)
+        elif free:
             return value
         check_inside(label, site, value)
         return transform.inv(value)
@@ -126,16 +129,25 @@ class Survey(Run):
                 f"{self.start.argument} names {unknown}, but the model's continuous latent sites "
                 f"are {sorted(layout.latents)}."
             )
+        layout.guarded.update(k for k, site in self._sites.items() if self._may_be_invalid(site))
         frames = [frame for site in self._sites.values() for frame in site["cond_indep_stack"]]
         depths = [-frame.dim for frame in frames if frame.vectorized]
         # Batch axes that no plate declares must be kept clear of enumeration too.
-        depth = max(depths + [term.ndim for _, term in self._priors + self._likelihoods])
+        depth = max(depths + [term.ndim for _, term in self.terms])
         return replace(layout, plate_depth=depth, reads=self.watch.reads, cuts=self.watch.cuts)
+
+    def _may_be_invalid(self, site: Message) -> bool:
+        invalid = invalid_parameters(site["fn"])
+        if invalid is None:
+            return False
+        with self.watch:  # some parameters are computed when they are asked for
+            parameters = bounded_parameters(site["fn"])
+        return self.watch.reads or self.watch.is_derived(parameters) or bool(invalid.any())
 
     @property
     def density_dtypes(self) -> set[torch.dtype]:
         """The dtypes in which the sites were scored."""
-        return {term.dtype for _, term in self._priors + self._likelihoods}
+        return {term.dtype for _, term in self.terms}
 
     def _choose(self, site: Message, transform: Transform) -> Tensor:
         with self.watch.paused():
@@ -197,7 +209,10 @@ class Survey(Run):
         transform = bijection(name, support)
         dtype, device = self.dtype or dtype, self.device or device
         overstated = is_plain_transformed(unwrap(fn))
-        return Latent(shape, dtype, device, support, transform, moving, overstated)
+        period = None if moving else period_of(unwrap(fn), shape)
+        if period is not None:
+            transform = Turned(transform, period, dtype, device)
+        return Latent(shape, dtype, device, support, transform, moving, overstated, period)
 
     def _observe(self, site: Message) -> None:
         super()._observe(site)

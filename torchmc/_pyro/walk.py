@@ -36,7 +36,8 @@ class QuickWalk:
 
     @staticmethod
     def suits(sampler: Sampler) -> bool:
-        return type(sampler.kernel) is RandomWalk and not sampler.density.traits.noisy
+        plain = sampler.seams is None and not sampler.density.traits.noisy
+        return plain and type(sampler.kernel) is RandomWalk
 
     def step(self, state: State) -> tuple[State, bool]:
         """Return the next state, and whether the proposal was accepted."""

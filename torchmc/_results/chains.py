@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchmc import diagnostics
 from torchmc._results.arviz import to_arviz
+from torchmc._results.circular import circular_mean, mean_column, unroll
 from torchmc._results.summary import (
     QUANTILES,
     Summary,
@@ -64,6 +65,7 @@ class Chains:
         self.num_evaluations = result["num_evaluations"]
         self.warnings = result["warnings"]
         self.kernel = kernel
+        self._periods = result.get("periods", {})
         # For plots: unconstrained draws [chain, draw, D], and the course of warm-up.
         self._positions: Tensor = rows["position"]
         self._warmup: dict[str, Tensor] = result["warmup"]
@@ -82,25 +84,33 @@ class Chains:
         Example:
             >>> chains.expectation(lambda values: values["rate"] > 2)
         """
+        if fn is None:
+            return circular_mean(self.samples, self._shares(), self._periods)
         pooled = {name: value.flatten(0, 1) for name, value in by_name(self.samples).items()}
-        values: Values = pooled if isinstance(self.samples, dict) else pooled[UNNAMED]
-        if fn is not None:
-            values = fn(values)
-        signs = (torch.ones_like(self.log_prob) if self.signs is None else self.signs).flatten()
-        return weighted_mean(values, signs)
+        values = fn(pooled if isinstance(self.samples, dict) else pooled[UNNAMED])
+        return weighted_mean(values, self._shares().flatten())
+
+    def _shares(self) -> Tensor:
+        return torch.ones_like(self.log_prob) if self.signs is None else self.signs
+
+    def _unrolled(self) -> Values:
+        """The samples, with periodic ones moved to within half a turn of their circular mean."""
+        return unroll(self.samples, self._shares(), self._periods)
 
     def summary(self) -> Summary:
         """Mean, sd, 5%, 50% and 95% quantiles, bulk and tail ESS, and rank R-hat of each entry.
 
-        Negative `signs` are corrected for, and scale the ESS by the square of the mean sign.
+        Negative `signs` are corrected for, and scale the ESS by the square of the mean sign. A
+        periodic parameter has its circular mean, and is otherwise taken within half a turn of that.
         """
-        labels, values = flatten(self.samples, 2)
+        labels, values = flatten(self._unrolled(), 2)
         pooled, efficiency = values.flatten(0, 1), 1.0
         if self.signs is not None and (self.signs < 0).any():
             columns = weighted_columns(pooled, self.signs.flatten())
             efficiency = self.signs.mean().item() ** 2
         else:
             columns = _plain_columns(pooled)
+        columns |= mean_column(self.samples, self._shares(), self._periods)
         columns["ess_bulk"] = efficiency * diagnostics.ess(values)
         columns["ess_tail"] = efficiency * diagnostics.ess(values, kind="tail")
         columns["r_hat"] = diagnostics.rhat(values)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchmc._checks import check_int
 from torchmc._results.arviz import to_arviz
+from torchmc._results.circular import circular_mean, mean_column, unroll
 from torchmc._results.summary import Summary, flatten, printable, weighted_columns, weighted_mean
 from torchmc._rng import seeded
 from torchmc._space import Space, Values, by_name
@@ -63,6 +64,7 @@ class Particles:
         self.path = result["path"]
         self.warnings = result["warnings"]
         self.kernel = kernel
+        self._periods = result.get("periods", {})
 
     @classmethod
     def _from_file(cls, contents: Mapping[str, Any]) -> Self:
@@ -89,7 +91,9 @@ class Particles:
         Example:
             >>> particles.expectation(lambda values: values["rate"] > 2)
         """
-        return weighted_mean(self.samples if fn is None else fn(self.samples), self.weights)
+        if fn is None:
+            return circular_mean(self.samples, self.weights, self._periods)
+        return weighted_mean(fn(self.samples), self.weights)
 
     def resample(self, num_samples: int | None = None, *, seed: int | None = None) -> Self:
         """Return equally weighted particles, in random order, by systematic resampling.
@@ -112,8 +116,13 @@ class Particles:
 
     def summary(self) -> Summary:
         """The weighted mean, sd, and 5%, 50% and 95% quantiles of each entry."""
-        labels, values = flatten(self.samples, 1)
-        return Summary(labels, weighted_columns(values, self.weights), "\n".join(self._caption()))
+        labels, values = flatten(self._unrolled(), 1)
+        columns = weighted_columns(values, self.weights)
+        columns |= mean_column(self.samples, self.weights, self._periods)
+        return Summary(labels, columns, "\n".join(self._caption()))
+
+    def _unrolled(self) -> Values:
+        return unroll(self.samples, self.weights, self._periods)
 
     def to_arviz(self) -> Any:
         """One chain of `resample(seed=0)`, as `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x).
@@ -172,6 +181,7 @@ def make_result(
     columns = {key: [row[key] for row in path] for key in (path[0] if path else ())}
     return {
         "named": space.named,
+        "periods": space.periods,
         "samples": {k: v.contiguous() for k, v in by_name(space.constrain(position)).items()},
         "log_weights": log_weights.log_softmax(0).to(space.dtype),
         "log_prob": state.log_prob,

@@ -49,7 +49,7 @@ def restore_tally(density: Density, saved: Mapping[str, Any]) -> None:
 
 def prior_fingerprint(space: Space, position: torch.Tensor) -> dict[str, Any]:
     """The likeliest of some points `[C, D]` under the prior, and the log density there."""
-    value, row = space.log_prior(position)[1].nan_to_num(-math.inf, -math.inf, -math.inf).max(0)
+    value, row = space.fingerprint(position).nan_to_num(-math.inf, -math.inf, -math.inf).max(0)
     return {"point": position[row][None], "log_density": value.item()}
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from torchmc._checks import as_float_tensor
+from torchmc._cube_space import CubeSpace
 from torchmc._distributions import map_tensors, tensors_of
-from torchmc._priors import as_prior, is_prior
+from torchmc._priors import UnitCube, as_prior, is_prior
 from torchmc._space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._state import where_rows
 
@@ -101,6 +102,8 @@ class Target(nn.Module):
 
     def _space(self, init: Any = None) -> Space:
         """Describe the parameters, from the prior or else from the one point `init`."""
+        if isinstance(self.prior, UnitCube):
+            return CubeSpace(self.prior, *self._placement(init))
         source: Any = init if self.prior is None else self.prior
         if source is None:
             raise NoPriorError(
