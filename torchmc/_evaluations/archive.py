@@ -16,6 +16,8 @@ from torchmc._storage.files import PathLike, as_path
 _FIELDS = "point, value, status, seconds, seed, message, derived"
 _INSERT = f"INSERT INTO evaluations ({_FIELDS}, outputs) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _CHUNK_BYTES = 2**24
+# Two points this close, relative to the size of each parameter, differ by rounding alone.
+_ROUNDING = 1e-13
 _ANOTHER = "It belongs to another model; choose another path for this one."
 
 
@@ -203,6 +205,33 @@ class Archive:
         rows = [row for key in set(keys) for row in self._database.run(query, (key, start))]
         layouts = [self._layout(part) for part in ("points", "derived")] if rows else []
         return {row[1]: (row[0] - 1, _evaluation(row[1:], *layouts)) for row in rows}
+
+    def _outputs_at(self, points: Mapping[str, np.ndarray]) -> np.ndarray:
+        """`[N, M]`, the latest outputs at each of `points`; NaN where there are none.
+
+        A result's draws are mapped from free coordinates anew, which can change their last bits.
+        """
+        from scipy.spatial import KDTree
+
+        layout, count = self._layout("points"), len(next(iter(points.values())))
+        wanted, back = np.unique(layout.pack(points, (count,)), axis=0, return_inverse=True)
+        outputs = np.full((len(wanted), self._layout("outputs").size), math.nan)
+        scale = np.abs(wanted).max(0, initial=np.finfo(np.float64).tiny)
+        stored, gaps = wanted.copy(), np.full(len(wanted), math.inf)
+        for columns in self._chunks(outputs=False):
+            rows = layout.pack(columns.points, (len(columns.status),))[columns.status == "ok"]
+            rows = rows[(np.abs(rows) <= 2 * scale).all(1)]
+            gap, nearest = KDTree(rows / scale).query(
+                wanted / scale, distance_upper_bound=_ROUNDING
+            )
+            closer = gap < gaps
+            stored[closer], gaps[closer] = rows[nearest[closer]], gap[closer]
+        keys = [row.tobytes() for row in stored]
+        found = self._find(keys)
+        for row, key in enumerate(keys):
+            if key in found and found[key][1].outputs is not None:
+                outputs[row] = found[key][1].outputs
+        return outputs[back.ravel()]
 
     def _best(self, start: int, limit: int) -> Evaluation | None:
         """The highest, or else the first, of the next `limit` rows that are "ok"."""

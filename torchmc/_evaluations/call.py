@@ -63,7 +63,7 @@ def _copied(result: Any) -> Any:
         return {name: _copied(part) for name, part in result.items()}
     if isinstance(result, tuple | list):
         return (tuple if isinstance(result, tuple) else list)(map(_copied, result))
-    if isinstance(result, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if "torch" in sys.modules and sys.modules["torch"].is_tensor(result):
         return result.numpy(force=True).copy()
     try:
         return copy.deepcopy(result)

@@ -40,7 +40,7 @@ def to_frame(columns: Columns, outputs: Layout, *, simulates: bool) -> Any:
     frames = [
         pandas.DataFrame(
             array.reshape(len(array), math.prod(array.shape[1:])),
-            columns=_labels(_unused(name or _OUTPUTS, taken), array.shape[1:]),
+            columns=_labels(unused(name or _OUTPUTS, taken), array.shape[1:]),
             copy=False,
         )
         for part in (columns.points, results, columns.derived)
@@ -52,11 +52,12 @@ def to_frame(columns: Columns, outputs: Layout, *, simulates: bool) -> Any:
         pandas.array(columns.seeds, dtype="Int64"),
         pandas.array(columns.messages, dtype="string"),
     )
-    names = [_unused(name, taken) for name in _NOTES]
+    names = [unused(name, taken) for name in _NOTES]
     return pandas.concat([*frames, pandas.DataFrame(dict(zip(names, notes, strict=True)))], axis=1)
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def unused(name: str, taken: set[str]) -> str:
+    """Add underscores to `name` until it is free, and take it."""
     while name in taken:
         name += "_"
     taken.add(name)
@@ -166,14 +167,16 @@ class _Table:
             self._entries.setdefault(name, {})[tuple(map(int, index))] = label
 
     def has(self, name: str) -> bool:
-        label = _unused(name, set(self._taken))
+        label = unused(name, set(self._taken))
         return label in self._plain or label in self._entries
 
     def take(self, names: Iterable[str], what: str) -> Arrays:
         arrays = {}
         for name in names:
-            label = _unused(name or _OUTPUTS, self._taken)
-            entries = {(): self._plain[label]} if label in self._plain else self._entries.get(label)
+            label = unused(name or _OUTPUTS, self._taken)
+            entries = self._entries.get(label)
+            if label in self._plain:
+                entries = {(): self._plain[label]}
             shape = tuple(np.max(list(entries), axis=0) + 1) if entries else ()
             if not entries or len(entries) != math.prod(shape):
                 raise ValueError(
@@ -197,5 +200,5 @@ class _Table:
         return (self.take([_VALUE], "result")[_VALUE] if self.has(_VALUE) else None), None
 
     def status(self) -> np.ndarray | None:
-        label = _unused(_NOTES[0], self._taken)
+        label = unused(_NOTES[0], self._taken)
         return np.asarray(self.frame[label], dtype=str) if label in self._plain else None

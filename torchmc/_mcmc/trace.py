@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchmc._results.chains import EXTRAS
-from torchmc._state import Info, State, temper
-from torchmc._storage.journal import Rows
+from torchmc._state import DERIVED, Info, State, temper
+from torchmc._storage.journal import Rows, blank_like
 from torchmc._targets.density import SIGN
 
 # The entries of `state.extras` that are kept with each draw.
@@ -63,7 +63,9 @@ class Trace:
 
     def restore(self, rows: Rows, count: int) -> None:
         """Take over the first `count` of some saved rows."""
-        self._buffers = {k: rows[k][:, :count].to(v.device) for k, v in self._buffers.items()}
+        devices = {key: buffer.device for key, buffer in self._buffers.items()}
+        devices |= {key: self._no.device for key in rows if key.startswith(DERIVED)}
+        self._buffers = {key: rows[key][:, :count].to(device) for key, device in devices.items()}
         self._stored = count
 
     def _flush(self) -> None:
@@ -72,6 +74,8 @@ class Trace:
         if self.count > self._buffers["position"].shape[1]:
             self.reserve(self.count + self.count // 2)
         for key, value in self._stack().items():
+            if key not in self._buffers:
+                self._buffers[key] = blank_like(value, self._buffers["position"].shape[1])
             self._buffers[key][:, self._stored : self.count] = value
         # Last and together, so that an interrupt can neither lose nor repeat a draw.
         self._stored, self._pending = self.count, []
@@ -87,6 +91,11 @@ class Trace:
             for key in _RECORDED
             if key in states[0].extras
         }
+        # A model may give a quantity at some points only, so a new one can turn up at any time.
+        for key, last in states[-1].extras.items():
+            if key.startswith(DERIVED):
+                blank = torch.full_like(last, torch.nan)
+                extras[key] = torch.stack([state.extras.get(key, blank) for state in states], 1)
         return {
             "position": position,
             "log_prob": log_prior + temper(log_likelihood, beta),

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmc import diagnostics
 from torchmc._results.arviz import to_arviz
 from torchmc._results.circular import circular_mean, mean_column, unroll
+from torchmc._results.derived import beside, count_lost, derived_in
 from torchmc._results.summary import (
     QUANTILES,
     Summary,
@@ -33,22 +34,26 @@ class Chains:
 
     Attributes:
         samples: `[chain, draw, ...]` in constrained space: a tensor, or a dict of them.
+        derived: The model's derived quantities by name, each `[chain, draw, ...]`.
         log_prob: `[chain, draw]`, the log density that the sampler saw. It includes the Jacobian
             of constrained parameters, and for a noisy target it is the estimate that was kept.
         accepted: `[chain, draw]` bool, whether the step that gave the draw was accepted.
         diverged: `[chain, draw]` bool, whether a trajectory diverged since the draw before.
         signs: `[chain, draw]`, +1 or -1, if the likelihood's estimate can be negative; else None.
         num_evaluations: Every call of the target, warm-up included.
+        num_lost: The calls that timed out or killed their process.
         warnings: What the run warned of.
         kernel: The tuned copy of the kernel; None in a result that was loaded from a file.
     """
 
     samples: Values
+    derived: dict[str, Tensor]
     log_prob: Tensor
     accepted: Tensor
     diverged: Tensor
     signs: Tensor | None
     num_evaluations: int
+    num_lost: int
     warnings: list[str]
     kernel: Any
 
@@ -58,11 +63,13 @@ class Chains:
         result, rows = contents["result"], contents["rows"]
         samples = _group(rows, SAMPLES)
         self.samples = samples if result["named"] else next(iter(samples.values()))
+        self.derived = derived_in(rows)
         self.log_prob = rows["log_prob"]
         self.accepted = rows["accepted"]
         self.diverged = rows["diverged"]
         self.signs = rows.get(EXTRAS + SIGN)
         self.num_evaluations = result["num_evaluations"]
+        self.num_lost = count_lost(contents)
         self.warnings = result["warnings"]
         self.kernel = kernel
         self._periods = result.get("periods", {})
@@ -103,14 +110,14 @@ class Chains:
         Negative `signs` are corrected for, and scale the ESS by the square of the mean sign. A
         periodic parameter has its circular mean, and is otherwise taken within half a turn of that.
         """
-        labels, values = flatten(self._unrolled(), 2)
+        labels, values = flatten(beside(self._unrolled(), self.derived), 2)
         pooled, efficiency = values.flatten(0, 1), 1.0
         if self.signs is not None and (self.signs < 0).any():
             columns = weighted_columns(pooled, self.signs.flatten())
             efficiency = self.signs.mean().item() ** 2
         else:
             columns = _plain_columns(pooled)
-        columns |= mean_column(self.samples, self._shares(), self._periods)
+        columns |= mean_column(beside(self.samples, self.derived), self._shares(), self._periods)
         columns["ess_bulk"] = efficiency * diagnostics.ess(values)
         columns["ess_tail"] = efficiency * diagnostics.ess(values, kind="tail")
         columns["r_hat"] = diagnostics.rhat(values)
@@ -130,7 +137,7 @@ class Chains:
             "num_evaluations": self._contents["rows"]["evaluations"].expand(self.accepted.shape),
         }
         attrs = {key: self._contents["result"][key] for key in ("num_evaluations", "num_warmup")}
-        return to_arviz(self.samples, stats, attrs)
+        return to_arviz(beside(self.samples, self.derived), stats, attrs)
 
     def save(self, path: PathLike) -> None:
         """Write one file that `load` opens on any machine, and that `sample` can resume.
@@ -148,7 +155,8 @@ class Chains:
 
     def _repr_html_(self) -> str | None:
         # Showing a result should be instant, and diagnostics of a large one are not.
-        small = self._positions.shape[2] <= 100 and self._positions.numel() <= 10**6
+        width = sum(part.shape[2:].numel() for part in (self._positions, *self.derived.values()))
+        small = width <= 100 and width * self.log_prob.numel() <= 10**6
         return self.summary()._repr_html_() if small else None
 
     def _caption(self) -> list[str]:

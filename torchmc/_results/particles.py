@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmc._checks import check_int
 from torchmc._results.arviz import to_arviz
 from torchmc._results.circular import circular_mean, mean_column, unroll
+from torchmc._results.derived import beside, count_lost, derived_in
 from torchmc._results.summary import Summary, flatten, printable, weighted_columns, weighted_mean
 from torchmc._rng import seeded
 from torchmc._space import Space, Values, by_name
@@ -25,6 +26,8 @@ class Particles:
 
     Attributes:
         samples: `[particle, ...]` in constrained space: a tensor, or a dict of them.
+        derived: The model's derived quantities by name, each `[particle, ...]`. They are NaN where
+            the density is zero.
         log_weights: `[particle]`, normalised. They are all equal after `smc` and `smc2`.
         log_prob: `[particle]`, the unnormalised log density in unconstrained space.
         log_evidence: The log of the marginal likelihood, the integral of prior times likelihood.
@@ -32,6 +35,7 @@ class Particles:
         pareto_k: The shape of the importance weights' tail; above 0.7 they cannot be trusted.
             None after `smc` and `smc2`.
         num_evaluations: Every call of the target.
+        num_lost: The calls that timed out or killed their process.
         path: The course of the run, as columns `[stage]`: `beta` (for `smc2`, `num_observations`),
             `ess` before resampling, `log_evidence`, `num_moves`, `acceptance` and
             `num_evaluations`. Importance sampling has `ess` and `num_evaluations` by generation.
@@ -40,12 +44,14 @@ class Particles:
     """
 
     samples: Values
+    derived: dict[str, Tensor]
     log_weights: Tensor
     log_prob: Tensor
     log_evidence: float
     log_evidence_error: float
     pareto_k: float | None
     num_evaluations: int
+    num_lost: int
     path: dict[str, Tensor]
     warnings: list[str]
     kernel: Any
@@ -55,12 +61,14 @@ class Particles:
         result = contents["result"]
         samples = result["samples"]
         self.samples = samples if result["named"] else next(iter(samples.values()))
+        self.derived = result.get("derived", {})
         self.log_weights = result["log_weights"]
         self.log_prob = result["log_prob"]
         self.log_evidence = result["log_evidence"]
         self.log_evidence_error = result["log_evidence_error"]
         self.pareto_k = result["pareto_k"]
         self.num_evaluations = result["num_evaluations"]
+        self.num_lost = count_lost(contents)
         self.path = result["path"]
         self.warnings = result["warnings"]
         self.kernel = kernel
@@ -109,6 +117,8 @@ class Particles:
         result = {
             **self._contents["result"],
             "samples": {name: value[index] for name, value in by_name(self.samples).items()},
+            "derived": {name: value[index] for name, value in self.derived.items()},
+            "num_lost": self.num_lost,
             "log_weights": weights.new_full((count,), -math.log(count)),
             "log_prob": self.log_prob[index],
         }
@@ -116,9 +126,10 @@ class Particles:
 
     def summary(self) -> Summary:
         """The weighted mean, sd, and 5%, 50% and 95% quantiles of each entry."""
-        labels, values = flatten(self._unrolled(), 1)
+        labels, values = flatten(beside(self._unrolled(), self.derived, self.weights), 1)
         columns = weighted_columns(values, self.weights)
-        columns |= mean_column(self.samples, self.weights, self._periods)
+        everything = beside(self.samples, self.derived, self.weights)
+        columns |= mean_column(everything, self.weights, self._periods)
         return Summary(labels, columns, "\n".join(self._caption()))
 
     def _unrolled(self) -> Values:
@@ -134,7 +145,9 @@ class Particles:
         attrs = {f"path_{name}": column.tolist() for name, column in self.path.items()}
         for name in "log_evidence", "log_evidence_error", "num_evaluations":
             attrs[name] = getattr(self, name)
-        samples = {name: value[None] for name, value in by_name(equal.samples).items()}
+        samples = {
+            name: value[None] for name, value in beside(equal.samples, equal.derived).items()
+        }
         return to_arviz(samples, {"lp": equal.log_prob[None]}, attrs)
 
     def save(self, path: PathLike) -> None:
@@ -183,6 +196,7 @@ def make_result(
         "named": space.named,
         "periods": space.periods,
         "samples": {k: v.contiguous() for k, v in by_name(space.constrain(position)).items()},
+        "derived": derived_in(state.extras),
         "log_weights": log_weights.log_softmax(0).to(space.dtype),
         "log_prob": state.log_prob,
         "log_evidence": log_evidence,

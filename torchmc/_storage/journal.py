@@ -25,6 +25,11 @@ class Extent(NamedTuple):
     checksum: int = 0
 
 
+def blank_like(later: Tensor, length: int) -> Tensor:
+    """NaN for the `length` rows that came before a key first appeared."""
+    return later.new_full((len(later), length, *later.shape[2:]), torch.nan)
+
+
 def journal_path(path: Path) -> Path:
     return path.with_name(path.name + ".draws")
 
@@ -63,5 +68,8 @@ def read_with_rows(path: Path) -> dict[str, Any]:
     while size := int.from_bytes(stream.read(_HEADER), "little"):
         parts.append(torch.load(io.BytesIO(stream.read(size)), weights_only=True))
     parts.append(contents["rows"])
+    for part in parts:
+        length = next(iter(part.values())).shape[1]
+        part |= {k: blank_like(v, length) for k, v in parts[-1].items() if k not in part}
     contents["rows"] = {key: torch.cat([part[key] for part in parts], 1) for key in parts[-1]}
     return contents

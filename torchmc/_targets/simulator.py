@@ -110,6 +110,11 @@ class Simulator(CostlyTarget):
         parts = self._output_layout.unpack(outputs)
         return parts.get(BARE, parts)
 
+    def _stored_outputs(self, values: Values) -> Tensor:
+        """`[N, M]`, the archive's outputs for draws `[N, ...]`; NaN where it has none."""
+        found = self._archive._outputs_at(self._on_host(values))
+        return torch.from_numpy(found).to(next(iter(by_name(values).values())).device)
+
     def _law(self, outputs: Tensor, point: Values) -> Any:
         """What `likelihood` returns for one point, whose `outputs` are `[M]`."""
         return self._observations.law(self._unflatten(outputs), point)
@@ -134,7 +139,10 @@ class Simulator(CostlyTarget):
         if not len(outputs) and not pointwise:
             return outputs.new_zeros(0)
         usable = outputs.isfinite().all(1)
+        # Copies, since the likelihood may change what it is given.
         outputs = torch.where(usable[:, None], outputs, 1.0)
+        copies = {name: value.clone() for name, value in by_name(values).items()}
+        values = copies if isinstance(values, Mapping) else copies[UNNAMED]
 
         def masked(terms: Tensor) -> Tensor:
             rows = usable.view(-1, *[1] * (terms.ndim - 1))
@@ -177,9 +185,7 @@ class Simulator(CostlyTarget):
             raise
         pair = {name: torch.stack([value, value]) for name, value in parts.items()}
         try:
-            self._batched(
-                self._total, outputs.expand(2, -1), pair if self._named else pair[UNNAMED]
-            )
+            self._batched(self._total, outputs.repeat(2, 1), pair if self._named else pair[UNNAMED])
         except Exception as error:
             raise ValueError(
                 "The likelihood cannot be batched by torch.vmap. Write it in torch alone: no "
