@@ -1,0 +1,197 @@
+"""A compiled program and a UM-Bridge server as the model."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from evaluations.waiting import eventually, is_gone
+from runs.models import quietly
+from torch import distributions as dist
+
+import torchmc as mc
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+
+POINT = {"height": np.float64(1 / 3), "rate": np.float64(0.7)}
+SHAPE = np.exp(-0.7 * np.arange(4))
+DATA = np.array([1.2, 0.3, 0.4, 0.0])
+
+
+@pytest.fixture(scope="module")
+def decay(tmp_path_factory):
+    path = tmp_path_factory.mktemp("with space") / "decay"
+    subprocess.run(["cc", Path(__file__).with_name("decay.c"), "-o", path, "-lm"], check=True)
+    return path
+
+
+def assert_conjugate(simulate, executor):
+    """With the rate fixed, the height's posterior and the evidence are Gaussian."""
+    prior = {"height": dist.Normal(0.0, 1.0)}
+    model = mc.Simulator(
+        simulate, lambda outputs, p: dist.Normal(outputs, 0.5), prior, data=DATA, executor=executor
+    )
+    found = quietly(mc.importance_sample, model, num_particles=200)
+    covariance = torch.tensor(np.outer(SHAPE, SHAPE) + 0.25 * np.eye(4))
+    exact = dist.MultivariateNormal(0 * covariance[0], covariance).log_prob(torch.tensor(DATA))
+    assert abs(found.log_evidence - exact) < 4 * found.log_evidence_error < 0.5
+    precision = 1 + SHAPE @ SHAPE / 0.25
+    error = found.expectation()["height"] - SHAPE @ DATA / 0.25 / precision
+    assert abs(error) < 4 / math.sqrt(precision * found.ess)
+
+
+def test_a_programs_posterior_is_right(decay):
+    with ProcessPoolExecutor(2, mp_context=get_context("fork")) as pool:
+        assert_conjugate(mc.Program([decay, "args", "{{height}}", 0.7]), pool)
+
+
+def test_arguments_standard_input_and_templates_keep_full_precision(decay, tmp_path):
+    template, calls = tmp_path / "template", tmp_path / "calls"
+    template.write_text("{height = {{height}}, rate = {{ rate:.3e}}}")
+    programs = [
+        mc.Program([decay, "args", "{{height}}", "{{rate}}"]),
+        mc.Program([decay, "stdin"], stdin="{{height}}\n{{rate}}\n"),
+        mc.Program(
+            [decay, "file"],
+            lambda call: np.loadtxt(call.folder / "output.txt"),
+            templates={"input.txt": template},
+            folder=calls,
+        ),
+    ]
+    for program in 2 * programs:  # the program appends, so a shared folder would show
+        np.testing.assert_allclose(program(POINT), SHAPE / 3, rtol=1e-15)
+    assert not list(calls.iterdir())
+
+
+def test_arguments_stay_text_and_arrays_are_spread(decay):
+    words = ["$HOME; echo *", "{{x}}", "--second={{x[1]}}", "all={{x}}"]
+    program = mc.Program([decay, "echo", *words], lambda call: call.stdout.splitlines())
+    assert program(np.array([1.5, -2])) == [
+        words[0],
+        "1.5",
+        "-2.0",
+        "--second=-2.0",
+        "all=1.5 -2.0",
+    ]
+
+
+def test_a_noisy_program_gets_a_fresh_seed(decay):
+    program = mc.Program([decay, "echo", "{{seed}}"])
+    assert len(mc.BlackBox(program, noisy=True)(torch.zeros(3, 1)).unique()) == 3
+    with pytest.raises(KeyError, match="needs noisy=True"):
+        mc.BlackBox(program)(torch.zeros(1, 1))
+
+
+def test_a_failure_keeps_its_stderr_and_its_folder(decay, tmp_path):
+    program = mc.Program([decay, "args", 1, "{{x}}"], folder=tmp_path)
+    with pytest.raises(subprocess.CalledProcessError, match="rate is negative") as caught:
+        mc.BlackBox(program, executor=1)(-torch.ones(1, 1))
+    assert caught.value.returncode == 3
+    assert b"negative" in next(tmp_path.glob("*/torchmc.stderr")).read_bytes()
+    target = mc.BlackBox(program, reject_on=subprocess.CalledProcessError)
+    assert target(-torch.ones(1, 1)) == -math.inf
+    assert "rate is negative" in target.archive.to_pandas()["message"][0]
+
+
+@pytest.mark.parametrize("pool", [nullcontext, lambda: ThreadPoolExecutor(1)])
+def test_a_timeout_ends_the_whole_process_group(decay, pool, tmp_path):
+    program = mc.Program([decay, "hang", tmp_path / "ids", "{{x}}"])
+    with pool() as executor:
+        target = mc.BlackBox(lambda x: program(x), executor=executor, timeout=1)
+        assert target(torch.ones(1, 1)) == -math.inf
+    assert all(is_gone(int(pid)) for pid in (tmp_path / "ids").read_text().split())
+    [row] = target.archive.to_pandas().itertuples()
+    assert row.status == "timeout" and "iteration 1" in row.message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a closed pipe")
+def test_workers_and_programs_do_not_outlive_a_killed_run(decay, tmp_path):
+    ids = tmp_path / "ids"
+    program = mc.Program([decay, "hang", ids, "{{x}}"], folder=tmp_path)
+    run = get_context("fork").Process(
+        target=lambda: mc.BlackBox(program, executor=2)(torch.ones(1, 1))
+    )
+    run.start()
+    assert eventually(lambda: ids.exists() and ids.read_text())
+    os.kill(run.pid, signal.SIGKILL)
+    run.join()
+    assert all(is_gone(int(pid)) for pid in ids.read_text().split())
+
+
+def test_bad_programs_are_refused_before_any_call(decay):
+    for arguments, options, message in [
+        ([f"{decay} {{{{x}}}}"], {}, "no shell"),
+        ([["./absent", "{{x}}"]], {}, "no executable file"),
+        ([[decay, "{x}"]], {}, "No parameter would reach"),
+        ([[decay]], {"templates": {"../input": __file__}}, "outside the call's folder"),
+    ]:
+        with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
+            mc.Program(*arguments, **options)
+
+
+class Server(BaseHTTPRequestHandler):
+    """The UM-Bridge protocol, with the decay for one input and an echo for two."""
+
+    def do_GET(self):
+        self.answer(json.dumps({"protocolVersion": 1.0, "models": ["forward", "echo"]}))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        echo = request["name"] == "echo"
+        if self.path == "/ModelInfo":
+            self.answer(json.dumps({"support": {"Evaluate": True}}))
+        elif self.path == "/InputSizes":
+            self.answer(json.dumps({"inputSizes": [2, 1] if echo else [1]}))
+        elif echo:
+            self.answer(json.dumps({"output": request["input"]}))
+        else:
+            decay = np.exp(-float(request["config"]["rate"]) * np.arange(4))
+            self.answer(f'{{"output": {[(request["input"][0][0] * decay).tolist()]} }}')
+
+    def answer(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def url(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def test_a_um_bridge_models_posterior_is_right(url):
+    with ThreadPoolExecutor(2) as pool:
+        assert_conjugate(mc.UMBridge(url, config={"rate": 0.7}), pool)
+
+
+def test_um_bridge_inputs_outputs_and_failures(url):
+    echo = mc.UMBridge(url, "echo")
+    outputs = echo({"b": np.float64(1), "a": np.array([2.0, 3.0])})
+    assert {name: part.tolist() for name, part in outputs.items()} == {"0": [1, 2], "1": [3]}
+    with pytest.raises(ValueError, match=r"sizes \[2, 1\], but the parameters have 2"):
+        echo(np.ones(2))
+    assert math.isnan(mc.UMBridge(url, config={"rate": "nan"})(np.ones(1)))
+
+
+def test_a_missing_client_names_its_install_command(url, monkeypatch):
+    monkeypatch.setitem(sys.modules, "umbridge", None)
+    with pytest.raises(ImportError, match="pip install umbridge"):
+        mc.UMBridge(url)
