@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torchmc import diagnostics, optimize, surrogates, toys
 from torchmc._evaluations import Archive, Program, UMBridge
+from torchmc._infer import infer
 from torchmc._integration import Integral, RejectionDraws, integrate, rejection_sample
 from torchmc._kernels import (
     HMC,
@@ -20,7 +21,7 @@ from torchmc._kernels import (
 )
 from torchmc._mcmc import sample
 from torchmc._priors import Periodic, UnitCube
-from torchmc._results import Chains, Particles, SamplingWarning, Summary, load
+from torchmc._results import Chains, Particles, Posterior, SamplingWarning, Summary, load
 from torchmc._smc import importance_sample, smc, smc2
 from torchmc._state import Info, State
 from torchmc._targets import (
@@ -55,6 +56,7 @@ __all__ = [
     "ParticleFilter",
     "Particles",
     "Periodic",
+    "Posterior",
     "Program",
     "PyroKernel",
     "PyroTarget",
@@ -73,6 +75,7 @@ __all__ = [
     "diagnostics",
     "gp",
     "importance_sample",
+    "infer",
     "integrate",
     "load",
     "minimize",

@@ -95,6 +95,12 @@ class CubeSpace(Space):
         inside = flat.isfinite().all(1) & total.isfinite()
         return self._split(flat), total.where(inside, -math.inf)
 
+    def free_log_prior(self, position: Tensor) -> Tensor:
+        return self._axes.log_prior(position)[1]
+
+    def log_jacobian(self, position: Tensor) -> Tensor:
+        return self._log_volume(position.double()).to(position)
+
     def _log_volume(self, position: Tensor) -> Tensor:
         return torch.linalg.slogdet(_jacobian(self._values, position)).logabsdet
 

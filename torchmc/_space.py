@@ -14,7 +14,7 @@ from torch.distributions.transforms import identity_transform
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import cast_distribution
 from torchmc._priors import Period, Turned, off_the_seam, period_of
-from torchmc._supports import bijection_onto, strictly_within, support_of, unwrapped
+from torchmc._supports import NoFixedMap, bijection_onto, strictly_within, support_of, unwrapped
 
 Values = Tensor | dict[str, Tensor]
 # A distribution of torch or SciPy, a list of scalar ones, a dict of those, or a `UnitCube`.
@@ -166,6 +166,19 @@ class Space:
             if jacobian and site.transform is not identity_transform:
                 total = total + sum_rows(site.transform.log_abs_det_jacobian(free, value))
         return self._pack(values), torch.where(inside & total.isfinite(), total, -math.inf)
+
+    def free_log_prior(self, position: Tensor) -> Tensor | None:
+        """The log prior `[C]` alone, as cheaply as can be; None if it takes a run of the model."""
+        return self.log_prior(position)[1]
+
+    def log_jacobian(self, position: Tensor) -> Tensor:
+        """`[C]`, of `constrain`, as far as it is known without a run of the model."""
+        total = position.new_zeros(len(position))
+        for site in self.sites.values():
+            if not isinstance(site.transform, NoFixedMap):
+                free = site.free(position)
+                total += sum_rows(site.transform.log_abs_det_jacobian(free, site.transform(free)))
+        return total
 
     def sample_prior(self, count: int) -> Tensor:
         """Draw `[count, D]` from the prior; NotImplementedError if it is missing or improper."""

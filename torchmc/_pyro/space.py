@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import pyro
@@ -24,6 +24,10 @@ from torchmc._supports import NoFixedMap, base_constraint
 
 # Maps one row, and whether it runs under vmap, to some tensors.
 RowFunction = Callable[[Tensor, bool], tuple[Tensor, ...]]
+
+
+class _AllDrawn(BaseException):
+    """Ends a run after its last latent site, before the costly part of the model."""
 
 
 class ModelSpace(Space):
@@ -194,6 +198,9 @@ class ModelSpace(Space):
         with torch.no_grad(), seeded(0, self.device):
             return self.constrain(position), self.densities(position, jacobian=jacobian)[0]
 
+    def free_log_prior(self, position: Tensor) -> None:
+        return None
+
     @torch.no_grad()
     def sample_prior(self, count: int) -> Tensor:
         if self.layout.improper:
@@ -213,9 +220,15 @@ class ModelSpace(Space):
                 stream = torch.get_rng_state()
                 torch.set_rng_state(models)
                 free = transform.inv(value.to(self.layout.latents[site["name"]].dtype))
-                return free.clamp(-_HUGE, _HUGE)
+                drawn[site["name"]] = free.clamp(-_HUGE, _HUGE)
+                if len(drawn) == len(self.sites):
+                    raise _AllDrawn
+                return drawn[site["name"]]
 
-            return (self.join(self.run(choose, batched=batched, scored=False).free),)
+            drawn: dict[str, Tensor] = {}
+            with suppress(_AllDrawn):
+                self.run(choose, batched=batched, scored=False)
+            return (self.join(drawn),)
 
         with own_stream(self.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")

@@ -4,14 +4,19 @@ from typing import Any
 
 from torchmc._results.chains import Chains
 from torchmc._results.particles import Particles
+from torchmc._results.posterior import Posterior
 from torchmc._storage.files import PathLike, as_path
 from torchmc._storage.journal import read_with_rows
 
-_CLASSES: dict[str, type[Chains | Particles]] = {"chains": Chains, "particles": Particles}
+_CLASSES: dict[str, type[Chains | Particles]] = {
+    "chains": Chains,
+    "particles": Particles,
+    "posterior": Posterior,
+}
 
 
 def load(path: PathLike) -> Any:
-    """Open a saved result or a checkpoint, finished or not, as `Chains` or `Particles`.
+    """Open a saved result or a checkpoint, finished or not, as the class that its driver gave.
 
     Tensors arrive on the CPU. No code in the file is run, and the target is not needed.
 

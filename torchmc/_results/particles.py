@@ -55,6 +55,7 @@ class Particles:
     path: dict[str, Tensor]
     warnings: list[str]
     kernel: Any
+    _kind = KIND
 
     def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
         self._contents = {key: contents[key] for key in ("result", "resume")}
@@ -122,7 +123,11 @@ class Particles:
             "log_weights": weights.new_full((count,), -math.log(count)),
             "log_prob": self.log_prob[index],
         }
-        return type(self)({"result": result, "resume": None}, self.kernel)
+        return type(self)({"result": result | self._taken(index), "resume": None}, self.kernel)
+
+    def _taken(self, index: Tensor) -> dict[str, Any]:
+        """The rows `index` of what a subclass holds for each particle."""
+        return {}
 
     def summary(self) -> Summary:
         """The weighted mean, sd, and 5%, 50% and 95% quantiles of each entry."""
@@ -155,12 +160,13 @@ class Particles:
 
         An existing file is replaced, and only once the new one is complete.
         """
-        save_file(path, KIND, self._contents)
+        save_file(path, self._kind, self._contents)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{k} {list(v.shape)}" for k, v in by_name(self.samples).items())
         first, *rest = self._caption()
-        return "\n".join(map(printable, [f"Particles: {first}", f"samples: {shapes}", *rest]))
+        lines = [f"{type(self).__name__}: {first}", f"samples: {shapes}", *rest]
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()

@@ -12,6 +12,12 @@ _NEGLIGIBLE = 1e-6
 _BASIS_ROWS = 400
 
 
+def always_positive(outputs: Tensor) -> Tensor:
+    """`[M]` bool: the outputs that have never been negative, nor zero but by underflow."""
+    outputs = outputs[~outputs[:, 0].isnan()]
+    return (outputs >= 0).all(0) & ((outputs > 0).double().mean(0) > 0.9)
+
+
 def warp(outputs: Tensor, logged: Tensor) -> Tensor:
     """Take the log of the columns in the mask `logged` `[M]`."""
     return torch.where(logged, outputs.clamp(min=1e-300).log(), outputs)

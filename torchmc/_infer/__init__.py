@@ -1,0 +1,3 @@
+from torchmc._infer.infer import infer
+
+__all__ = ["infer"]

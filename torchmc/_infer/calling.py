@@ -1,0 +1,194 @@
+"""Evaluations of a costly target: one call at a time, on its workers, and through its archive."""
+
+import math
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc._evaluations.evaluation import LOST, Evaluation
+from torchmc._infer.evaluator import Evaluator, Ticket
+from torchmc._infer.model import Model
+from torchmc._learn.evaluated import Evaluated, joined
+from torchmc._targets.costly import CostlyTarget
+
+# How long `collect` goes on with quick calls, or waits for a slow one.
+_COLLECT_SECONDS = 0.1
+# The newest evaluations of an archive that are read: so many rows, or numbers if that is less.
+_STORED_ROWS, _STORED_NUMBERS = 40_000, 2**25
+
+
+def open_evaluator(model: Model, limit: int, stack: ExitStack) -> Evaluator:
+    """The evaluator for `model`. Its workers stay open as long as `stack` does."""
+    target = model.density.target
+    # A subclass with a `forward` of its own must be evaluated through that.
+    if isinstance(target, CostlyTarget) and type(target).forward is CostlyTarget.forward:
+        return CallingEvaluator(model, limit, target, stack)
+    return Evaluator(model, limit)
+
+
+class _Order:
+    """The calls of one ticket: those that have come back, by row, and how many have not."""
+
+    def __init__(self, ticket: Ticket, missing: int) -> None:
+        self.ticket, self.missing = ticket, missing
+        self.calls: dict[int, Evaluation] = {}
+
+
+class CallingEvaluator(Evaluator):
+    """Each call is archived as it returns, also while the caller is busy with a fit."""
+
+    def __init__(self, model: Model, limit: int, target: CostlyTarget, stack: ExitStack) -> None:
+        super().__init__(model, limit)
+        self.target, self._calls = target, stack.enter_context(target._calls())
+        self._seconds, self._num_timed = 0.0, 0
+        self._first_row = len(target.archive)
+        # Added to the archive's length, this gives the calls that the run has finished.
+        self._offset = -self._first_row
+
+    @property
+    def num_workers(self) -> int:
+        return self._calls.num_workers
+
+    @property
+    def num_pending(self) -> int:
+        return self._calls.num_pending
+
+    @property
+    def num_finished(self) -> int:
+        return min(self.spent, len(self.target.archive) + self._offset)
+
+    @property
+    def seconds_per_call(self) -> float:
+        return self._seconds / max(self._num_timed, 1)
+
+    def begin(self) -> Evaluated | None:
+        # With a single evaluation to spend, it is not spent on a check.
+        self.spent += self.target._check_archive() if self.limit > 1 else 0
+        if not self.target._reuses or (rows := self._read(0)) is None:
+            return None
+        self._remember(rows)
+        # An earlier noisy value is no fresh estimate.
+        if not self.model.noisy:
+            self._index_table()
+        return rows
+
+    def _read(self, start: int) -> Evaluated | None:
+        """The archive's rows from `start` on that lie inside the prior and are not in the table."""
+        archive, parts = self.target.archive, []
+        size = self.model.dim + archive._layout("outputs").size
+        start = max(start, len(archive) - min(_STORED_ROWS, _STORED_NUMBERS // size))
+        for columns in archive._chunks(start):
+            points = self.model.points_of(columns.points)
+            answered = torch.from_numpy(np.isin(columns.status, ("ok", "failed")))
+            rows = answered.to(points.device) & points.isfinite().all(1) & (self._find(points) < 0)
+            if rows.any():
+                results = columns.values[:, None] if columns.outputs is None else columns.outputs
+                derived = archive._layout("derived").pack(columns.derived, (len(points),))
+                arrays = (torch.from_numpy(part).to(points)[rows] for part in (results, derived))
+                parts.append(self.model.with_best_fast(self.model.scored(points[rows], *arrays)))
+        return joined(parts) if parts else None
+
+    def _send(self, ticket: Ticket, rows: Tensor) -> None:
+        values, log_prior = self.model.space.log_prior(self.model.position(ticket.points))
+        arrays, inside = self.target._on_host(values), log_prior[rows].isfinite()
+        wanted = rows[inside].tolist()
+        sent, ticket.skipped = wanted[: self.left], wanted[self.left :]
+        order = _Order(ticket, len(sent))
+        self.spent += len(sent)
+        self._calls.submit({k: v[sent] for k, v in arrays.items()}, [(order, row) for row in sent])
+        self._settle(order)
+
+    def collect(self, timeout: float) -> None:
+        deadline = time.monotonic() + min(timeout, _COLLECT_SECONDS)
+        while self._calls.num_pending:
+            settled = False
+            for (order, row), evaluation in self._calls.collect(timeout=_COLLECT_SECONDS):
+                order.calls[row], order.missing = evaluation, order.missing - 1
+                if math.isfinite(evaluation.seconds):
+                    self._seconds += evaluation.seconds
+                    self._num_timed += 1
+                settled |= self._settle(order)
+            if settled or self.num_workers > 1 or time.monotonic() >= deadline:
+                return
+
+    def withdraw(self) -> None:
+        for order, row in self._calls.withdraw():
+            order.ticket.skipped.append(row)
+            order.missing -= 1
+            self.spent -= 1
+            self._settle(order)
+
+    def _settle(self, order: _Order) -> bool:
+        """Answer the ticket if its last call is in. A point outside the prior counts as failed."""
+        if order.missing:
+            return False
+        ticket, fresh = order.ticket, None
+        wanted = ticket.stored < 0
+        wanted[ticket.skipped] = False
+        rows = wanted.nonzero()[:, 0]
+        if len(rows):
+            fresh = self._tabulate(ticket.points[rows], [order.calls.get(r) for r in rows.tolist()])
+        self._answer(ticket, rows, fresh)
+        return True
+
+    def _tabulate(self, points: Tensor, calls: list[Evaluation | None]) -> Evaluated:
+        good = {row: call for row, call in enumerate(calls) if call and call.status == "ok"}
+        found: Any = [
+            call.value if call.outputs is None else call.outputs for call in good.values()
+        ]
+        results = np.full((len(calls), np.size(found[0]) if found else 1), math.nan)
+        results[list(good)] = np.reshape(found, (len(found), results.shape[1]))
+        derived = np.empty((len(calls), 0))
+        if any(call.derived for call in good.values()):
+            layout = self.target.archive._layout("derived")
+            derived = np.stack([layout.pack(call.derived if call else {}) for call in calls])
+        lost = [row for row, call in enumerate(calls) if call and call.status in LOST]
+        if not self.target._simulates:
+            self._note_faults(
+                points, [c.value if c and c.status not in LOST else 0.0 for c in calls]
+            )
+        rows = self.model.scored(
+            points, *(torch.from_numpy(a).to(points) for a in (results, derived))
+        )
+        if lost:
+            rows.log_density[lost] = math.nan
+        return rows
+
+    def _note_faults(self, points: Tensor, values: list[float]) -> None:
+        """Count a black box's NaN for the closing warning, and raise on its `+inf`."""
+        if not all(value < math.inf for value in values):
+            position, density = self.model.position(points), self.model.density
+            density.tally.note(position, position.new_tensor(values))
+            density.raise_on_infinite()
+
+    def pack(self, *, clean: bool) -> dict[str, Any]:
+        rows = len(self.target.archive)
+        return super().pack(clean=clean) | {
+            "spent": min(self.spent, rows + self._offset),
+            "archive": {"first_row": self._first_row, "rows": rows, "clean": clean},
+        }
+
+    def _repeat(self, row: Evaluated) -> Evaluated:
+        if self._first_row:  # the archive checks the function, and keeps another model's result out
+            self.spent += self.target._check_archive(always=True)
+            return self.model.scored(row.points, row.outputs, row.derived)
+        ticket = self.request(row.points)
+        while ticket.answer is None:
+            self.collect(math.inf)
+        return ticket.answer
+
+    def _catch_up(self, archive: Any) -> int:
+        length = self._first_row
+        self._first_row = min(archive["first_row"], length)
+        if (rows := self._read(self._first_row)) is not None:
+            self._remember(rows)
+            self._index_table()
+        return 0 if archive["clean"] else max(length - archive["rows"], 0)
+
+    def resume(self, *args: Any, **saved: Any) -> None:
+        super().resume(*args, **saved)
+        self._offset = self.spent - len(self.target.archive)

@@ -1,0 +1,261 @@
+"""Search, learn, check and answer: what to do next, and when to stop."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from torchmc._infer.answer import Answer, corrected_answer, real_answer
+from torchmc._infer.check import Check
+from torchmc._infer.estimate import Estimate, Verdict, judge
+from torchmc._infer.evaluator import Evaluator
+from torchmc._infer.search import FEWEST_CLIMBS, Peak, Search
+from torchmc._learn.atlas import Atlas
+from torchmc._learn.mixture import Mixture
+from torchmc._learn.patch import Patch
+
+# The share of a budget that the search may take before anything is learned.
+_SEARCH_SHARE = 0.55
+# Each round adds this share to the rows learned from, so fits cost a constant time per row.
+_GROWTH = 0.3
+# The share of the tolerance left to the finite number of the surrogate's own draws.
+_BLUR = 0.4
+_NUM_DRAWS = 10_000
+_MAX_REGIONS = 48
+# Calls in one ticket: enough to batch the free work, and few enough to show progress.
+_TICKET = 128
+
+
+class Course:
+    """The whole algorithm, as a generator that yields whenever it waits for evaluations.
+
+    Attributes:
+        doing: A few words for the progress bar.
+        learned: How many evaluations have gone into the last fit.
+        path: For each look at a check, the evaluations spent, the error and the log evidence.
+        distances: For each round, its `learned` and the total variation that was measured.
+    """
+
+    def __init__(self, evaluator: Evaluator, tolerance: float, exact: bool) -> None:
+        self.evaluator, self.model, self.tolerance = evaluator, evaluator.model, tolerance
+        self.exact = exact or self.model.noisy
+        self.search = Search(evaluator)
+        self.atlas: Atlas | None = None
+        self.check: Check | None = None
+        self.previous: Check | None = None
+        self.answer: Answer | None = None
+        self.doing, self.learned = "drawing from the prior", 0
+        self.path: list[tuple[int, float, float]] = []
+        self.distances: list[tuple[int, float]] = []
+        self.num_mapped = 0
+        self._fit_seconds = 1.0
+
+    def flow(self) -> Iterator[None]:
+        evaluator, search = self.evaluator, self.search
+        if self.atlas is None:
+            yield from self._first_search()
+            if search.starts is None:
+                return
+        while True:
+            self._map_new_peaks()
+            if self.answer is None:
+                yield from self._learn()
+            if (
+                self.answer is None
+                or not self.missing_share()
+                or evaluator.left < search.climb_cost
+            ):
+                return
+            self.doing, before = "searching", search.num_climbs
+            yield from search.run(evaluator.spent + 0.8 * evaluator.left, more=2)
+            if search.num_climbs == before or search.num_climbs > 60 + 12 * len(search.major):
+                self._map_new_peaks()
+                if self.answer is not None:
+                    return
+
+    def _first_search(self) -> Iterator[None]:
+        evaluator, search = self.evaluator, self.search
+        limit = math.ceil(_SEARCH_SHARE * evaluator.limit)
+        count = min(search.first_draws, max(1, limit // 4))
+        yield from search.draw(max(count - search.num_drawn, 0), limit)
+        while search.starts is None and evaluator.left:
+            yield from search.draw(search.first_draws, evaluator.limit)
+        if search.starts is not None and not self.model.noisy:
+            self.doing = "searching"
+            yield from search.run(limit)
+
+    def _map_new_peaks(self) -> None:
+        """Give a region to each peak that may matter and has none."""
+        model, peaks = self.model, self.search.peaks
+        patches = list(self.atlas.patches) if self.atlas else []
+        known = self.atlas.log_masses.logsumexp(0).item() if self.atlas else -math.inf
+        masses = [peak.log_mass + model.dim / 2 * math.log(2 * math.pi) for peak in peaks]
+        top = max([known, *masses])
+        for index in sorted(range(self.num_mapped, len(peaks)), key=lambda i: -masses[i]):
+            peak = peaks[index]
+            matters = masses[index] > top - 8 - model.dim / 2 and len(patches) < _MAX_REGIONS
+            if matters and self._region_of(peak) is None:
+                mixture = Mixture(
+                    peak.point.new_ones(1),
+                    peak.point[None],
+                    torch.linalg.cholesky(_covariance(peak))[None],
+                )
+                floor = peak.value - model.dim - 8
+                patches.append(Patch(mixture, peak.point, masses[index], floor))
+        self.num_mapped = len(peaks)
+        if not patches:  # with no peak to begin at, the region shrinks from the prior
+            zero = torch.zeros_like(model.coordinates.centre)
+            mixture = Mixture(zero.new_ones(1), zero[None], torch.ones_like(zero).diag()[None])
+            levels = self.evaluator.table.log_density
+            patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item())]
+        if self.atlas is None or len(patches) > len(self.atlas.patches):
+            self.atlas, self.check, self.answer = Atlas(model, patches), None, None
+
+    def _region_of(self, peak: Peak) -> int | None:
+        """The region whose surrogate already knows of `peak`."""
+        if self.atlas is None:
+            return None
+        index = int(self.atlas.log_joint(peak.point[None]).argmax())
+        patch, point = self.atlas.patches[index], peak.point[None]
+        near = patch.radii(self.model, point).item() < math.sqrt(len(self.model.slow)) + 2
+        return (
+            index if near and abs(patch.log_density(self.model, point) - peak.value) < 3 else None
+        )
+
+    def missing_share(self) -> float:
+        """How much mass may lie in modes that were not found: Good and Turing's estimate."""
+        if self.model.noisy or self.atlas is None:
+            return 0.0
+        if self.search.num_climbs < FEWEST_CLIMBS:
+            return 2 / (2 + self.search.num_climbs)
+        hits, shares = [0] * len(self.atlas.patches), self.atlas.log_masses.softmax(0).tolist()
+        for peak in self.search.peaks:
+            index = int(self.atlas.log_joint(peak.point[None]).argmax())
+            patch = self.atlas.patches[index]
+            if peak.value > patch.floor:
+                hits[index] += peak.hits
+        lonely = sum(share for share, count in zip(shares, hits, strict=True) if count < 2)
+        return lonely if lonely > self.tolerance / 2 else 0.0
+
+    def _learn(self) -> Iterator[None]:
+        evaluator = self.evaluator
+        while evaluator.left:
+            assert self.atlas is not None
+            if self.check is None:
+                self.check = Check(self.atlas)
+                evaluator.withdraw()
+            yield from self._measure(self.check)
+            if self.answer is not None or not evaluator.left:
+                return
+            self.doing = "learning"
+            self._feed(self.check)
+            yield
+            self.learned += self.check.asked
+            self.atlas = self.atlas.refitted(evaluator.table)
+            self.previous, self.check = self.check, None
+
+    def _feed(self, check: Check) -> None:
+        """Queue enough points to keep the workers busy during a fit. The next one uses them."""
+        evaluator = self.evaluator
+        if evaluator.num_workers > 1:
+            rounds = 1 + 3 * self._fit_seconds / max(evaluator.seconds_per_call, 1e-9)
+            count = min(evaluator.num_workers * rounds, 4 * evaluator.num_workers + self._batch())
+            if (count := int(min(count, evaluator.left / 4))) > 0:
+                check.ask(evaluator, count)
+
+    def _batch(self) -> int:
+        assert self.atlas is not None
+        slow = len(self.model.slow)
+        least = 5 * (slow + 1) if self.model.has_outputs else (slow + 4) * (slow + 9) // 2 + 10
+        return int(max(least * len(self.atlas.patches) ** 0.8, _GROWTH * self.learned))
+
+    def _measure(self, check: Check) -> Iterator[None]:
+        """Evaluate fresh points until the check passes, or a new fit promises to pass sooner."""
+        evaluator, goal = self.evaluator, max(self._batch(), check.asked)
+        self.doing = "checking"
+        while True:
+            goal = int(min(goal, check.asked + evaluator.left))
+            while check.num_answered < goal and (check.asked < goal or evaluator.num_pending):
+                workers = evaluator.num_workers
+                while evaluator.left and evaluator.num_pending < workers + workers // 4:
+                    size = min(_TICKET, goal - check.asked) if workers == 1 else 1 + workers // 8
+                    if size < 1:
+                        break
+                    check.ask(evaluator, int(min(size, evaluator.left)))
+                if not evaluator.left:
+                    goal = min(goal, check.asked)
+                yield
+            count = check.num_answered
+            verdict = judge(check) if count else None
+            if verdict is None:
+                return
+            estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
+            needed = self._needed(estimate, count)
+            self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
+            if needed <= count:
+                answer = self.conclude(check)
+                if answer is not None and answer.error <= self.tolerance:
+                    self.answer = answer
+                    return
+                needed = 1.5 * count
+            if not evaluator.left or self._refit_pays(verdict, needed, count):
+                self.distances.append((self.learned, verdict.distance))
+                return
+            goal = count + min(max(math.ceil(1.05 * needed) - count, count // 8 + 4), 2 * count)
+
+    def _routes(self, verdict: Verdict) -> list[Estimate]:
+        return [verdict.real] if self.exact else [verdict.real, verdict.corrected]
+
+    def _needed(self, estimate: Estimate, count: int) -> float:
+        """How many evaluations of this check would meet the tolerance."""
+        room = max(self.tolerance - estimate.bias, 0.0) ** 2
+        room -= min(estimate.blur, _BLUR * self.tolerance) ** 2
+        return count * estimate.noise**2 / room if room > 0 else 1e12
+
+    def _refit_pays(self, verdict: Verdict, needed: float, count: int) -> bool:
+        """Whether a better surrogate would repay beginning the check afresh."""
+        assert self.check is not None
+        left = self.evaluator.left
+        if not self.learned:
+            return needed > 2 * count and left > count / 2
+        # The squared error is taken to fall as a power of the rows, at the rate last seen.
+        rate = 1.5
+        earlier = [(rows, far) for rows, far in self.distances[-2:] if 0 < rows < self.learned]
+        if earlier and 0 < verdict.distance < 0.6:
+            rows, far = earlier[0]
+            rate = 2 * math.log((far + 1e-9) / verdict.distance) / math.log(self.learned / rows)
+        gain = (self.learned / (self.learned + count)) ** min(max(rate, 0.4), 3.0)
+        least = 0.0
+        if self.exact:
+            least = (self.check.events.multiplier / 2 / self.tolerance) ** 2 * 1.2
+        after = max(least + max(needed - least, 0.0) * gain, self._batch())
+        if needed <= left + count:
+            return after < needed - count
+        return after / left < needed / (left + count) and left > count / 2
+
+    def settle(self) -> None:
+        """With no more evaluations to come, take the better answer of the last two checks."""
+        if self.answer is None:
+            self.answer = self.best_so_far(self.conclude)
+
+    def best_so_far(self, answer_of: Callable[[Check], Answer | None]) -> Answer | None:
+        answers = [answer_of(check) for check in (self.check, self.previous) if check is not None]
+        return min(filter(None, answers), key=lambda answer: answer.error, default=None)
+
+    def conclude(self, check: Check) -> Answer | None:
+        """The better answer of the two routes, with its error as it now stands."""
+        real = real_answer(check)
+        if real is None or self.exact or real.error <= self.tolerance:
+            return real
+        corrected = real.verdict.corrected
+        if real.error < min(corrected.noise + corrected.bias, 1):
+            return real
+        goal = _BLUR * max(self.tolerance, corrected.noise)
+        count = int(_NUM_DRAWS * min(max(0.04 / self.tolerance, 1.0), 4.0) ** 2)
+        answer = corrected_answer(check, check.size * (corrected.blur / goal) ** 2, count)
+        return answer if answer.error <= real.error else real
+
+
+def _covariance(peak: Peak) -> torch.Tensor:
+    covariance = peak.factor @ peak.factor.T
+    return covariance + 1e-13 * covariance.trace() * torch.eye(len(covariance)).to(covariance)

@@ -1,0 +1,111 @@
+"""What a check says: the evidence, and how far probabilities may be off."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc._infer.check import Check, Sample
+from torchmc._infer.events import Tally
+
+# Beyond this total variation, the surrogate's draws may mislead in ways that no bin shows.
+_MAX_DISTANCE = 0.22
+
+
+class Estimate(NamedTuple):
+    """One route's verdict.
+
+    Attributes:
+        exact: Whether it rests on weighted real evaluations alone.
+        noise: The part of the error that more evaluations would shrink.
+        blur: The part that more candidates would.
+        bias: The part that neither would: mass on lost calls, and a surrogate too far off.
+        masses: `[columns, NUM_BINS]`, the probability of each bin.
+        spread: Of the same shape, the standard error of the probability up to each bin.
+    """
+
+    exact: bool
+    noise: float
+    blur: float
+    bias: float
+    log_evidence: float
+    log_evidence_error: float
+    masses: Tensor
+    spread: Tensor
+
+    @property
+    def error(self) -> float:
+        return min(1.0, math.hypot(self.noise, self.blur) + self.bias)
+
+
+class Verdict(NamedTuple):
+    """Both routes, and the share of the mass that lay on calls that never came back."""
+
+    sample: Sample
+    weights: Tensor
+    real: Estimate
+    corrected: Estimate
+    distance: float
+    lost: float
+
+
+def judge(check: Check) -> Verdict | None:
+    """None if no evaluation so far has any density."""
+    sample, events = check.sample(), check.events
+    lost, count = sample.real.isnan(), len(sample.real)
+    log_total = sample.real[~lost].logsumexp(0).item()
+    if not log_total > -math.inf:
+        return None
+    # Where no answer came, the surrogate's is the best there is.
+    log_ratio = log_total - sample.guessed[~lost].logsumexp(0).clamp(min=-1e300).item()
+    logs = torch.where(lost, sample.guessed + log_ratio, sample.real)
+    real, guessed = logs.softmax(0), sample.guessed.clamp(min=-1e300).softmax(0)
+    lost_mass, residuals = real[lost].sum().item(), real - guessed
+    distance = residuals.abs().sum().item() / 2
+    bins, empty = events.bins(sample.rows.points, sample.owner), Tally.empty(events)
+
+    def worst(variances: Tensor) -> float:
+        return events.multiplier * variances[: events.num_direct].max().sqrt().item()
+
+    def measured(weights: Tensor, masses: Tensor) -> tuple[Tensor, float]:
+        """Variances, with the largest weight counted twice: the next may well be as large."""
+        extra = weights.square().max().item() + (0.5 / count) ** 2
+        variances = empty.plus(bins, weights).variances(masses.cumsum(1).clamp(0, 1))
+        return variances + extra / 4, weights.square().sum().item() + extra
+
+    masses = empty.plus(bins, real).sums
+    variances, total = measured(real, masses)
+    own = check.tally.sums[0].sum()
+    candidates = check.tally.squares[0].sum().item() / own.item() ** 2 - 1 / check.size
+    evidence_error = math.sqrt(max(total - 1 / count, 0.0) + max(candidates, 0.0))
+    log_evidence = logs.logsumexp(0).item()
+    by_real = Estimate(
+        True,
+        worst(variances),
+        0.0,
+        lost_mass,
+        log_evidence,
+        evidence_error,
+        masses,
+        variances.sqrt(),
+    )
+
+    masses = check.tally.sums / own + empty.plus(bins, residuals).sums
+    variances, total = measured(residuals, masses)
+    blur = check.tally.variances(masses.cumsum(1).clamp(0, 1)) / own**2
+    corrected = Estimate(
+        False,
+        worst(variances),
+        worst(blur),
+        lost_mass + (distance if distance > _MAX_DISTANCE else 0.0),
+        check.design.log_scale + math.log(own.item() / check.size) + log_ratio,
+        math.sqrt(total + max(candidates, 0.0)),
+        masses,
+        (variances + blur).sqrt(),
+    )
+    if corrected.log_evidence_error < evidence_error and distance <= _MAX_DISTANCE:
+        by_real = by_real._replace(
+            log_evidence=corrected.log_evidence, log_evidence_error=corrected.log_evidence_error
+        )
+    return Verdict(sample, real, by_real, corrected, distance, lost_mass)

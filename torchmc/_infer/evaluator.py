@@ -1,0 +1,220 @@
+"""Asking for evaluations without waiting for them, within a budget, and keeping the answers."""
+
+import math
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._infer.model import Model
+from torchmc._learn.evaluated import Evaluated, joined
+
+# A point that has been through a file, or another processor, comes back within this distance.
+_SAME = 1e-8
+# A log density may differ by this much between two calls, as a solver's tolerance allows.
+_SLACK = 1e-3
+_MAX_PARTS = 16
+
+
+class Ticket:
+    """A batch of points that have been asked for.
+
+    Attributes:
+        answer: The results, once all are in; NaN where a call was lost or never made.
+        stored: `[N]`, the row of the table that already holds each point, or -1.
+        skipped: The rows that were never evaluated, for want of budget or time.
+    """
+
+    def __init__(self, points: Tensor, stored: Tensor) -> None:
+        self.points, self.stored = points, stored
+        self.skipped: list[int] = []
+        self.answer: Evaluated | None = None
+
+
+class Evaluator:
+    """Sends points to a torch target, a ticket at a time, and gathers every result in one table.
+
+    Attributes:
+        spent: The calls made or under way.
+    """
+
+    def __init__(self, model: Model, limit: int) -> None:
+        self.model, self.limit, self.spent = model, limit, 0
+        self._parts: list[Evaluated] = []
+        self._waiting: deque[Ticket] = deque()
+        self._index: tuple[Tensor, Tensor] | None = None
+        self._probe = torch.arange(1, len(model.slow) + 1).to(model.coordinates.centre).sin()
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.spent, 0)
+
+    @property
+    def num_workers(self) -> int:
+        return 1
+
+    @property
+    def num_pending(self) -> int:
+        """What has been asked for and not yet collected."""
+        return len(self._waiting)
+
+    @property
+    def num_finished(self) -> int:
+        return self.spent
+
+    @property
+    def seconds_per_call(self) -> float:
+        return 0.0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._parts
+
+    @property
+    def table(self) -> Evaluated:
+        """Every answer so far, in the order in which they came. There must be one."""
+        if len(self._parts) > 1:
+            self._parts = [joined(self._parts)]
+        return self._parts[0]
+
+    def begin(self) -> Evaluated | None:
+        """Start a fresh run, and return what earlier ones have left."""
+        return None
+
+    def request(self, points: Tensor) -> Ticket:
+        """Ask for `points` `[N, D]`. Those that the budget cannot pay for are skipped."""
+        ticket = Ticket(points, self._find(points))
+        self._send(ticket, (ticket.stored < 0).nonzero()[:, 0])
+        return ticket
+
+    def num_known(self, points: Tensor) -> int:
+        """How many of `points`, from the first on, would cost nothing."""
+        return int((self._find(points) >= 0).cumprod(0).sum())
+
+    def collect(self, timeout: float) -> None:
+        """Take in results until a ticket is complete, or a worker is free, or for a moment."""
+        if self._waiting:
+            ticket = self._waiting[0]
+            rows = (ticket.stored < 0).nonzero()[:, 0]
+            rows, ticket.skipped = rows[: self.left], rows[self.left :].tolist()
+            self._answer(ticket, rows, self._evaluate(ticket.points[rows]) if len(rows) else None)
+            self._waiting.popleft()
+
+    def withdraw(self) -> None:
+        """Take back the calls that have not begun."""
+        self._waiting.clear()
+
+    def drain(self) -> None:
+        """Begin no more calls, and wait for those that are under way."""
+        self.withdraw()
+        while self.num_pending:
+            self.collect(math.inf)
+
+    def require_mass(self) -> None:
+        """Refuse to answer if no point has had any density."""
+        if self.is_empty or not self.table.log_density.isfinite().any():
+            example = self.model.position(
+                self.model.draw_prior(1) if self.is_empty else self.table.points
+            )
+            raise ValueError(
+                f"None of {self.spent:,} evaluations had any density: each failed, or gave -inf or "
+                f"NaN, as at {self.model.space.describe(example[0])}. Check the model there, pass "
+                "a good point as `init`, or raise max_evaluations."
+            )
+
+    def _send(self, ticket: Ticket, rows: Tensor) -> None:
+        if len(rows):
+            self._waiting.append(ticket)
+        else:
+            self._answer(ticket, rows, None)
+
+    def _evaluate(self, points: Tensor) -> Evaluated:
+        model, tally = self.model, self.model.density.tally
+        before, (position, log_jacobian) = tally.num_evaluations, model.coordinates.position(points)
+        position = position.to(model.space.dtype)
+        state = model.density(position, position.new_ones(len(points)))
+        self.spent += min(len(points), tally.num_evaluations - before)
+        model.density.raise_on_infinite()
+        values = state.log_likelihood.double()
+        if model.space.free_log_prior(position[:1]) is None:
+            values = values + state.log_prior + log_jacobian
+        return model.scored(points, values[:, None], points[:, :0])
+
+    def _answer(self, ticket: Ticket, rows: Tensor, fresh: Evaluated | None) -> None:
+        """Complete `ticket`, given the `fresh` results of its `rows`."""
+        points = ticket.points
+        if fresh is not None:
+            self._remember(fresh)
+            if len(rows) == len(points):
+                ticket.answer = fresh
+                return
+        blank = torch.full_like(points[:1, :1], math.nan)
+        parts, places = [Evaluated(points[:1], blank[0], blank, blank[:, :0])], [rows]
+        if fresh is not None:
+            parts.append(fresh)
+        if len(known := (ticket.stored >= 0).nonzero()[:, 0]):
+            stored = self.table.take(ticket.stored[known])
+            if self.model.has_outputs:  # the fast parameters may differ
+                stored = self.model.scored(points[known], stored.outputs, stored.derived)
+            parts.append(stored)
+            places.append(known)
+        order, answered = torch.zeros_like(ticket.stored), torch.cat(places)
+        order[answered] = 1 + torch.arange(len(answered), device=order.device)
+        ticket.answer = joined(parts).take(order)._replace(points=points)
+
+    def _remember(self, rows: Evaluated) -> None:
+        known = ~rows.log_density.isnan()
+        if known.any():
+            self._parts.append(rows if known.all() else rows.take(known))
+
+    def _index_table(self) -> None:
+        """From now on, a point that the table holds at present is not paid for again."""
+        if not self.is_empty:
+            self._index = (self.table.points[:, self.model.slow] @ self._probe).sort()
+
+    def _find(self, points: Tensor) -> Tensor:
+        if self._index is None:
+            return torch.full((len(points),), -1, device=points.device)
+        (keys, order), slow = self._index, self.model.slow
+        wanted = points[:, slow] @ self._probe
+        above = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
+        below = (above - 1).clamp(min=0)
+        rows = order[torch.where(keys[above] - wanted < wanted - keys[below], above, below)]
+        same = (self._parts[0].points[rows] - points)[:, slow].abs().amax(1) < _SAME
+        return rows.where(same, -1)
+
+    def pack(self, *, clean: bool) -> dict[str, Any]:
+        """The arguments of `resume`. If `clean`, the run makes no further call."""
+        if len(self._parts) > _MAX_PARTS:
+            self._parts[1:] = [joined(self._parts[1:])]
+        keys = "points", "log_density", "outputs", "derived"
+        table = [{key: getattr(part, key) for key in keys} for part in self._parts]
+        return {"spent": self.num_finished, "table": table, "archive": None}
+
+    def resume(self, path: Path, spent: int, table: list[dict[str, Tensor]], archive: Any) -> None:
+        """Go on from `pack`, or refuse if one evaluation shows that the model has changed."""
+        self._parts = [Evaluated(**part) for part in table]
+        if not self.is_empty and not self.model.noisy:
+            best = self.table.take(self.table.log_density.argmax()[None])
+            before, now = best.log_density.item(), self._repeat(best).log_density.item()
+            rounding = 100 * torch.finfo(self.model.space.dtype).eps
+            if not (math.isnan(now) or math.isclose(before, now, rel_tol=rounding, abs_tol=_SLACK)):
+                raise ValueError(
+                    f"{path} was written with a different likelihood or different data: at "
+                    f"{self.model.space.describe(self.model.position(best.points)[0])} the log "
+                    f"density was {before:.10g} and is now {now:.10g}. Resume with the same model, "
+                    "or choose another path to start afresh."
+                )
+        self._index_table()
+        spent += self._catch_up(archive)
+        # The repeat is paid for out of the budget, if any is left.
+        self.spent = max(spent, min(spent + self.spent, self.limit))
+
+    def _repeat(self, row: Evaluated) -> Evaluated:
+        return self._evaluate(row.points)
+
+    def _catch_up(self, archive: Any) -> int:
+        """Take in the calls that a killed run made after its last save, and count them."""
+        return 0

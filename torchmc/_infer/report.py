@@ -1,0 +1,152 @@
+"""What the user gets from a course, finished or not."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._infer.answer import Answer, Draws, real_answer
+from torchmc._infer.course import Course
+from torchmc._learn.atlas import Atlas, capped
+from torchmc._results.particles import make_result
+from torchmc._results.posterior import Posterior
+from torchmc._state import State
+from torchmc._weights import systematic
+from torchmc.surrogates._emulators.outputs import always_positive, fit_codec
+
+_SMALLEST_MODE = 1e-3
+_ROUGH_DRAWS = 1000
+# A mode's best point is sought among this many that are best in standard coordinates.
+_BEST_ROWS = 200
+# The draws' outputs are kept as they are up to this many numbers, and beyond it in few directions.
+_PLAIN_NUMBERS = 2**22
+_PATH = "num_evaluations", "error", "log_evidence"
+
+
+def report(course: Course, *, final: bool) -> dict[str, Any]:
+    """The entry "result" of a file. Unless `final`, it is cheap and changes nothing."""
+    model, answer = course.model, course.answer or course.best_so_far(real_answer)
+    error, log_evidence_error = 1.0, math.inf
+    if answer is None:
+        atlas = course.atlas
+        draws, log_evidence = _rough(course)
+    else:
+        atlas, draws, log_evidence = answer.check.atlas, answer.draws, answer.estimate.log_evidence
+        missing = course.missing_share()
+        error = min(1.0, answer.error + missing)
+        # A check that fails has mostly missed mass, which its own spread does not show.
+        unseen = missing + (answer.error if answer.error > course.tolerance else 0.0)
+        if unseen < 1:
+            log_evidence_error = math.hypot(answer.estimate.log_evidence_error, math.log1p(-unseen))
+    kept = (draws.weights > 0).nonzero()[:, 0]
+    draws = Draws(*(part[kept] for part in draws))
+    position, log_jacobian = model.coordinates.position(draws.points)
+    log_prob = (draws.log_density - log_jacobian).to(model.space.dtype)
+    zeros = torch.zeros_like(log_prob)
+    result = make_result(
+        model.space,
+        State(position.to(model.space.dtype), log_prob, zeros, zeros + 1, {}),
+        draws.weights.log(),
+        log_evidence=log_evidence,
+        variance=log_evidence_error**2,
+        num_evaluations=course.evaluator.spent if final else course.evaluator.num_finished,
+        path=[dict(zip(_PATH, row, strict=True)) for row in course.path],
+    )
+    return result | {
+        "error": error,
+        "converged": final and error <= course.tolerance and not course.missing_share(),
+        "exact": answer is not None and answer.estimate.exact,
+        "modes": _modes(course, atlas, draws),
+        **_outputs(course, answer, draws, kept),
+    }
+
+
+def _rough(course: Course) -> tuple[Draws, float]:
+    """Draws and a log evidence that nothing has checked: the surrogate's, else the best points."""
+    if course.atlas is not None:
+        pool = course.atlas.draw(course.atlas.pilot_size)
+        log_weights = capped(pool.log_density - pool.log_proposal)
+        if log_weights.isfinite().any():
+            log_evidence = log_weights.logsumexp(0).item() - math.log(pool.size)
+            draws = Draws(pool.points, pool.owner, pool.log_density, log_weights.softmax(0))
+            return draws, log_evidence
+    if not course.evaluator.is_empty and course.evaluator.table.log_density.isfinite().any():
+        points, log_density, *_ = course.evaluator.table
+        weights = log_density.softmax(0)
+    else:
+        points = course.model.draw_prior(_ROUGH_DRAWS)
+        log_density = torch.full_like(points[:, 0], math.nan)
+        weights = torch.full_like(log_density, 1 / _ROUGH_DRAWS)
+    return Draws(points, torch.zeros_like(weights).long(), log_density, weights), math.nan
+
+
+def _modes(course: Course, atlas: Atlas | None, draws: Draws) -> list[dict[str, Any]]:
+    if course.evaluator.is_empty:
+        return []
+    model, table = course.model, course.evaluator.table
+    owner = torch.zeros_like(table.log_density).long()
+    if atlas is not None:
+        owner = atlas.log_joint(table.points).argmax(0)
+    shares = draws.weights.new_zeros(int(draws.owner.max()) + 1)
+    shares, order = shares.index_add(0, draws.owner, draws.weights).sort(descending=True)
+    modes = []
+    for share, index in zip(shares.tolist(), order.tolist(), strict=True):
+        rows = table.take((owner == index) & table.log_density.isfinite())
+        if share >= _SMALLEST_MODE and len(rows.points):
+            rows = rows.take(rows.log_density.argsort(descending=True)[:_BEST_ROWS])
+            value, row = model.plain_log_density(rows).max(0)
+            point = {name: part[0] for name, part in model.values(rows.points[row][None]).items()}
+            modes.append({"share": share, "point": point, "log_prob": value.item()})
+    return modes
+
+
+def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) -> dict[str, Any]:
+    """A simulator's outputs at the draws."""
+    if answer is None or not course.model.has_outputs:
+        return {"outputs": None, "codec": None}
+    if answer.estimate.exact:
+        return {"outputs": answer.verdict.sample.rows.outputs[kept], "codec": None}
+    atlas, width = answer.check.atlas, course.evaluator.table.outputs.shape[1]
+    if any(patch.local is None for patch in atlas.patches):
+        atlas = Atlas(
+            atlas.model,
+            [
+                p if p.local else p.refitted(atlas.model, course.evaluator.table)
+                for p in atlas.patches
+            ],
+        )
+    if len(kept) * width <= _PLAIN_NUMBERS:
+        return {"outputs": atlas.outputs(draws.points, draws.owner, width), "codec": None}
+    rows = systematic(draws.weights, 400)
+    typical = atlas.outputs(draws.points[rows], draws.owner[rows], width)
+    codec = fit_codec(typical, torch.ones_like(typical[:, 0]), always_positive(typical))
+    size = max(1, _PLAIN_NUMBERS // width)
+    parts = zip(draws.points.split(size), draws.owner.split(size), strict=True)
+    codes = torch.cat([codec.encode(atlas.outputs(*part, width)) for part in parts])
+    keys = "logged", "centre", "scale", "basis"
+    return {"outputs": codes, "codec": {key: getattr(codec, key) for key in keys}}
+
+
+def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
+    """A message if the run has not converged, which says why and what to do."""
+    if result.converged:
+        return
+    evaluator, search, missing = course.evaluator, course.search, course.missing_share()
+    remedy = "Raise max_evaluations: with the same checkpoint or archive, nothing is paid twice."
+    if course.answer is None:
+        cause = "no fresh evaluation has checked these draws, so they may be far from the posterior"
+    else:
+        cause = (
+            f"a probability from these draws may be off by {result.error:.2g}, and the tolerance "
+            f"is {course.tolerance:g}"
+        )
+        if missing:
+            cause += (
+                f". Modes may have been missed: {search.num_climbs} climbs were too few to find "
+                "each of the known ones again"
+            )
+        if (lost := course.answer.verdict.lost) > course.tolerance / 4:
+            cause += f". About {lost:.0%} of the mass lies where calls never came back"
+    yield f"infer has not converged after {evaluator.spent:,} evaluations: {cause}. {remedy}"

@@ -1,0 +1,130 @@
+"""The saved form of a course. Nothing in it is ever changed in place, so nothing is copied."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc._infer.check import Check, Design
+from torchmc._infer.course import Course
+from torchmc._infer.model import Model
+from torchmc._infer.search import Peak, Search
+from torchmc._learn.atlas import Atlas, Pool
+from torchmc._learn.coordinates import Coordinates
+from torchmc._learn.local import Local
+from torchmc._learn.mixture import Mixture
+from torchmc._learn.patch import Patch
+from torchmc.surrogates._emulators.network import Network
+from torchmc.surrogates._emulators.outputs import Codec
+from torchmc.surrogates._emulators.process import Process
+
+# The keys of the file. Each names an attribute, and an argument, of its class.
+_KEYS: dict[type, tuple[str, ...]] = {
+    Coordinates: ("centre", "scale", "periodic", "flat"),
+    Peak: ("point", "value", "factor", "hits"),
+    Mixture: ("shares", "centres", "factors"),
+    Codec: ("logged", "centre", "scale", "basis"),
+    Process: ("metric", "anchors", "loads", "polynomial"),
+    Network: ("layers", "squares"),
+    Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled"),
+    Patch: ("mixture", "origin", "log_mass", "floor", "local", "age"),
+    Pool: ("points", "owner", "log_proposal", "log_density", "size"),
+    Design: ("levels", "log_scale", "top"),
+}
+_CLASSES = {kind.__name__.lower(): kind for kind in _KEYS}
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Nested dicts and lists, with their tensors on `device`."""
+    if isinstance(value, Mapping):
+        return {key: moved(part, device) for key, part in value.items()}
+    if isinstance(value, list):
+        return [moved(part, device) for part in value]
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _pack(value: Any) -> Any:
+    if type(value) not in _KEYS:
+        return value
+    parts = {key: _pack(getattr(value, key)) for key in _KEYS[type(value)]}
+    return {"class": type(value).__name__.lower(), **parts}
+
+
+def _unpack(saved: Any) -> Any:
+    if not isinstance(saved, Mapping):
+        return saved
+    kind = _CLASSES[saved["class"]]
+    return kind(**{key: _unpack(saved[key]) for key in _KEYS[kind]})
+
+
+def pack_coordinates(coordinates: Coordinates) -> dict[str, Tensor]:
+    return {key: getattr(coordinates, key) for key in _KEYS[Coordinates]}
+
+
+def _pack_search(search: Search) -> dict[str, Any]:
+    return {
+        "peaks": [_pack(peak) for peak in search.peaks],
+        "num_climbs": search.num_climbs,
+        "last_news": search.last_news,
+        "tried": search.tried,
+        "starts": search.open_starts(),
+        "num_drawn": search.num_drawn,
+    }
+
+
+def _restore_search(search: Search, saved: Mapping[str, Any]) -> None:
+    search.peaks = [_unpack(peak) for peak in saved["peaks"]]
+    search.num_climbs, search.last_news = saved["num_climbs"], saved["last_news"]
+    search.tried, search.num_drawn = saved["tried"], saved["num_drawn"]
+    search.suggest(saved["starts"])
+
+
+def _pack_atlas(atlas: Atlas | None) -> list[Any] | None:
+    return None if atlas is None else [_pack(patch) for patch in atlas.patches]
+
+
+def _unpack_atlas(model: Model, saved: list[Any] | None) -> Atlas | None:
+    return None if saved is None else Atlas(model, [_unpack(patch) for patch in saved])
+
+
+def _pack_check(check: Check | None) -> dict[str, Any] | None:
+    if check is None or not check.asked:
+        return None
+    return {
+        "atlas": _pack_atlas(check.atlas),
+        "design": _pack(check.design),
+        "asked": _pack(check.picks.take(slice(check.asked))),
+    }
+
+
+def _unpack_check(course: Course, saved: Mapping[str, Any] | None) -> Check | None:
+    if saved is None:
+        return None
+    atlas = _unpack_atlas(course.model, saved["atlas"])
+    assert atlas is not None
+    check = Check(atlas, _unpack(saved["design"]))
+    check.ask_again(course.evaluator, _unpack(saved["asked"]))
+    return check
+
+
+def pack_course(course: Course) -> dict[str, Any]:
+    return {
+        "search": _pack_search(course.search),
+        "num_mapped": course.num_mapped,
+        "atlas": _pack_atlas(course.atlas),
+        "check": _pack_check(course.check),
+        "previous": _pack_check(course.previous),
+        "learned": course.learned,
+        "path": list(course.path),
+        "distances": list(course.distances),
+    }
+
+
+def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
+    _restore_search(course.search, saved["search"])
+    course.atlas = _unpack_atlas(course.model, saved["atlas"])
+    course.check = _unpack_check(course, saved["check"])
+    course.previous = _unpack_check(course, saved["previous"])
+    course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
+    course.path, course.distances = list(saved["path"]), list(saved["distances"])

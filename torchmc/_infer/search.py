@@ -1,0 +1,302 @@
+"""The search for every mode: draws from the prior, and climbs from the best and the oddest."""
+
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchmc._infer.climbers import Asking, Climber, Linearised, QuasiNewton
+from torchmc._infer.evaluator import Evaluator, Ticket
+from torchmc._learn.coordinates import TURN
+from torchmc._learn.evaluated import Evaluated, joined
+from torchmc.surrogates._emulators.outputs import always_positive
+
+# A peak this many nats of mass below the best is not worth counting, rough as masses are here.
+_MINOR = 7.0
+# Fewer climbs than this say nothing about other modes.
+FEWEST_CLIMBS = 4
+# Starts lie at least this many prior sds from each other and from known peaks.
+_SPACING = 0.3
+# Where a path between two points is tested. Simple fractions would meet evenly spaced modes.
+_PROBES = 0.41, 0.73
+# Stored points span the prior if they reach this many sds to both sides, on every axis.
+_SPAN = 0.9
+
+
+@dataclass
+class Peak:
+    """Where climbs have ended.
+
+    Attributes:
+        factor: `[D, D]`, a square root of the covariance there.
+        hits: How many climbs ended here.
+    """
+
+    point: Tensor
+    value: float
+    factor: Tensor
+    hits: int = 1
+
+    @property
+    def log_mass(self) -> float:
+        return self.value + torch.linalg.slogdet(self.factor)[1].item()
+
+
+@dataclass
+class _Climb:
+    climber: Climber
+    course: Asking
+    ticket: Ticket
+    number: int
+
+
+class Search:
+    """Runs as many climbs at once as keep the workers busy, until new ones find nothing new.
+
+    Attributes:
+        num_climbs: How many have ended.
+        last_news: What `num_climbs` was when the last peak that matters was found.
+        tried: `[N, D]`, the starts of all climbs so far.
+        num_drawn: How many starts have come from the prior, or stand in for such.
+    """
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.model = evaluator, evaluator.model
+        self.peaks: list[Peak] = []
+        self.num_climbs = self.last_news = 0
+        self.tried = self.model.coordinates.centre.new_zeros(0, self.model.dim)
+        self.starts: Evaluated | None = None
+        self._climbs: list[_Climb] = []
+        self._awaited: list[Ticket] = []
+        self._launched = self.num_drawn = 0
+        slow = len(self.model.slow)
+        self.first_draws = (6 if self.model.has_outputs else 20) * (slow + 1)
+        # What a climb costs, roughly.
+        self.climb_cost = 7 * (slow + 1) if self.model.has_outputs else 15 * (slow + 2)
+
+    @property
+    def major(self) -> list[Peak]:
+        masses = [peak.log_mass for peak in self.peaks]
+        return [
+            p for p, mass in zip(self.peaks, masses, strict=True) if mass > max(masses) - _MINOR
+        ]
+
+    def suggest(self, points: Tensor) -> None:
+        """Evaluate `points` `[N, D]`, to start from."""
+        if len(points):
+            self._awaited.append(self.evaluator.request(points))
+
+    def hint(self, stored: Evaluated | None) -> None:
+        """Start from earlier evaluations: in place of prior draws if they span the prior."""
+        if stored is None:
+            return
+        points = stored.points[:, self.model.slow]
+        points = points - self.model.coordinates.periodic[self.model.slow] * TURN / 2
+        spans = (points.amin(0) < -_SPAN).all() and (points.amax(0) > _SPAN).all()
+        if spans and len(points) >= self.first_draws:
+            self.num_drawn = self.first_draws
+            self._offer(stored)
+        else:  # the others would all lead to the same peak, and pass for independent climbs
+            self._offer(stored.take(stored.log_density.argmax()[None]))
+
+    def open_starts(self) -> Tensor:
+        """`[N, D]`, the points to `suggest` in order to go on from here."""
+        parts = [self.tried[:0], *(ticket.points for ticket in self._awaited)]
+        parts += [climb.climber.point[None] for climb in self._climbs]
+        return torch.cat(parts if self.starts is None else [self.starts.points, *parts])
+
+    def draw(self, count: int, limit: float) -> Iterator[None]:
+        """Evaluate `count` more prior draws as starts; more, up to `limit`, while few succeed."""
+        evaluator, goal = self.evaluator, self.num_drawn + count
+        workers = evaluator.num_workers
+        wanted = 0 if self.starts is None else len(self.starts.points)
+        wanted += min(count // 2, 2 * FEWEST_CLIMBS)
+        while True:
+            self._take_starts()
+            found = 0 if self.starts is None else len(self.starts.points)
+            room = int(min(limit - evaluator.spent, evaluator.left))
+            # With workers, climbs begin while the last draws are still under way.
+            if (self.num_drawn >= goal and found >= wanted) or room < 1:
+                if not self._awaited or (workers > 1 and found and evaluator.num_pending < workers):
+                    return
+            elif evaluator.num_pending < workers + workers // 8:
+                size = max(count, self.num_drawn // 8) if workers == 1 else 1 + workers // 8
+                self.suggest(self.model.draw_prior(min(size, room)))
+                self.num_drawn += min(size, room)
+                if workers > 1 and self.num_drawn % (4 * workers):
+                    continue
+            yield
+
+    def _take_starts(self) -> None:
+        answers = [ticket.answer for ticket in self._awaited if ticket.answer is not None]
+        if answers:
+            self._awaited = [ticket for ticket in self._awaited if ticket.answer is None]
+            self._offer(self.model.with_best_fast(joined(answers)))
+
+    def _offer(self, rows: Evaluated) -> None:
+        rows = rows.take(rows.log_density.isfinite())
+        if len(rows.points):
+            self.starts = rows if self.starts is None else joined([self.starts, rows])
+
+    def shortfall(self) -> int:
+        """How many more climbs are wanted before the peaks found so far are taken to be all."""
+        major = self.major
+        if not major:
+            return FEWEST_CLIMBS
+        # The more peaks there are, even low ones, the smaller a basin is likely to be.
+        minor = min(len(self.peaks) - len(major), 12)
+        patience = 2 + 4 * min(len(major), 10) + minor
+        best = max(major, key=lambda peak: peak.log_mass)
+        lonely = best.hits < 3 and self.num_climbs < 4 * patience
+        return max(self.last_news + patience - self.num_climbs, int(lonely))
+
+    def run(self, limit: float, more: int = 0) -> Iterator[None]:
+        """Climb until satisfied, and for `more` climbs at least, or until `limit` is spent."""
+        evaluator, fewest = self.evaluator, self.num_climbs + more
+        self._launched = self.num_climbs
+        while True:
+            self._advance()
+            # Quick climbs end at low peaks, so only an unbroken run of them can settle it.
+            overtaken = self._launched - min(
+                (c.number for c in self._climbs), default=self._launched
+            )
+            overtaken -= len(self._climbs)
+            wanted = max(self.shortfall() + overtaken, fewest - self.num_climbs)
+            spent = evaluator.spent >= limit
+            if spent or wanted <= 0:
+                # One that is above every known peak is worth finishing, within reason.
+                best = max((peak.value for peak in self.peaks), default=-math.inf)
+                reserve = evaluator.left < 0.6 * (evaluator.limit - limit)
+                leading = [c for c in self._climbs if c.climber.value > best]
+                if not leading or reserve or not evaluator.left:
+                    break
+            room = max(1, (limit - evaluator.spent) / self.climb_cost)
+            while not spent and wanted > 0 and len(self._climbs) < room and self._has_idle():
+                if not self._launch():
+                    before = len(self.tried), evaluator.spent
+                    yield from self.draw(3 * len(self.model.slow), limit)
+                    if not self._launch():
+                        if not self._climbs and before[1] == evaluator.spent:
+                            return
+                        break
+            yield
+        for climb in self._climbs:
+            if climb.climber.value > max((peak.value for peak in self.peaks), default=-math.inf):
+                self._found(climb.climber)
+        self._climbs.clear()
+
+    def _has_idle(self) -> bool:
+        return self.evaluator.num_pending < self.evaluator.num_workers and (
+            self.evaluator.num_workers > 1 or not self._climbs
+        )
+
+    def _advance(self) -> None:
+        self._take_starts()
+        for climb in list(self._climbs):
+            if climb.ticket.answer is None or climb.ticket.skipped:
+                continue
+            try:
+                climb.ticket = self.evaluator.request(climb.course.send(climb.ticket.answer))
+            except StopIteration:
+                self._climbs.remove(climb)
+                self.num_climbs += 1
+
+    def _launch(self) -> bool:
+        start = self._next_start()
+        if start is None:
+            return False
+        climber: Climber = QuasiNewton(self.model, start)
+        if self.model.has_outputs:
+            climber = Linearised(self.model, start, always_positive(self.evaluator.table.outputs))
+        course = self._course(climber)
+        self.tried = torch.cat([self.tried, start.points])
+        ticket = self.evaluator.request(next(course))
+        self._climbs.append(_Climb(climber, course, ticket, self._launched))
+        self._launched += 1
+        return True
+
+    def _next_start(self) -> Evaluated | None:
+        """In turn the highest start, and the highest for its distance from the peaks."""
+        if self.starts is None:
+            return None
+        points, values, slow = self.starts.points, self.starts.log_density, self.model.slow
+        near = self.model.coordinates.near
+        free = torch.ones_like(values, dtype=torch.bool)
+        for other in self.tried:
+            free &= (near(points, other) - other)[:, slow].norm(dim=1) > _SPACING
+        if not free.any() or free.sum() < min(len(self.tried), 2 * len(free) // 3):
+            return None
+        scores = values
+        if self.peaks and self._launched % 2:
+            # A point that is far higher than the known peaks predict lies on another's slope.
+            top = max(peak.value for peak in self.peaks)
+            ratios = [
+                ((peak.value - values).clamp(min=0) + 1) / (self._distance(peak, points) + 1)
+                for peak in self.major
+            ]
+            scores = -torch.stack(ratios).amax(0) * (top - values + self.model.dim).abs().sqrt()
+        return self.starts.take(scores.masked_fill(~free, -math.inf).argmax()[None])
+
+    def _distance(self, peak: Peak, points: Tensor) -> Tensor:
+        """Squared, in the peak's own units."""
+        offsets = self.model.coordinates.near(points, peak.point) - peak.point
+        return torch.linalg.solve(peak.factor, offsets.T).square().sum(0)
+
+    def _course(self, climber: Climber) -> Asking:
+        """Climb to a new peak, or until it is plain that the way leads to a known one."""
+        dim, tested, history = self.model.dim, dict[int, float](), [climber.value]
+        if (yield from self._joins(climber, tested, False)):
+            return
+        for _ in range(60 + 5 * dim):
+            yield from climber.advance()
+            history.append(climber.value)
+            gap = max((peak.value for peak in self.peaks), default=-math.inf) - climber.value
+            ended = climber.promise < max(0.1, 0.02 * gap)
+            # At its recent pace it would not catch up with the best in many times as long.
+            window = 6 + dim // 2
+            ended |= len(history) > window and climber.value - history[-window] < max(0.3, gap / 12)
+            if (yield from self._joins(climber, tested, ended)):
+                return
+            if ended:
+                break
+        self._found(climber)
+
+    def _joins(
+        self, climber: Climber, tested: dict[int, float], ended: bool
+    ) -> Generator[Tensor, Evaluated, bool]:
+        """Whether the climber is on a known peak's slope, with no valley between the two."""
+        if not self.peaks:
+            return False
+        dim = self.model.dim
+        distances = [self._distance(peak, climber.point[None]).item() for peak in self.peaks]
+        index = min(range(len(distances)), key=distances.__getitem__)
+        peak = self.peaks[index]
+        drop = peak.value - climber.value
+        if not ended and not 0 < drop < min(2 * dim + 10, tested.get(index, math.inf) / 3):
+            return False
+        if ended and abs(drop) > 4 * dim + 20:
+            return False
+        tested[index] = drop
+        if distances[index] > dim + 2 * abs(drop) or abs(drop) > dim:
+            ends = peak.point, self.model.coordinates.near(climber.point, peak.point)
+            (high, low), top = ends if drop > 0 else ends[::-1], max(peak.value, climber.value)
+            for share in _PROBES:
+                value = (yield high.lerp(low, share)[None]).log_density.item()
+                if not value > top - abs(drop) * share**1.4 - 1:
+                    return False
+        peak.hits += 1
+        if drop < -1:
+            self._note_news(peak, climber)
+        return True
+
+    def _found(self, climber: Climber) -> None:
+        self.peaks.append(Peak(climber.point, -math.inf, climber.factor))
+        self._note_news(self.peaks[-1], climber)
+
+    def _note_news(self, peak: Peak, climber: Climber) -> None:
+        was_major = any(peak is other for other in self.major)
+        peak.point, peak.value, peak.factor = climber.point, climber.value, climber.factor
+        if not was_major and any(peak is other for other in self.major):
+            self.last_news = self.num_climbs + 1

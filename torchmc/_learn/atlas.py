@@ -1,0 +1,205 @@
+"""All the regions of a posterior, as one proposal and one surrogate density."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc._learn.coordinates import TURN
+from torchmc._learn.evaluated import Evaluated
+from torchmc._learn.mixture import Mixture, fit_mixture, make_cloud
+from torchmc._learn.patch import Patch, Scorer
+
+# A region's share of the effort is its mass to this power, so that small ones are learned too.
+_EFFORT = 0.5
+# A region this many nats below the whole is dropped, once it has had time to grow.
+_NEGLIGIBLE, _GRACE = 9.0, 3
+# Two regions are one if either has this share of its mass where the other could have drawn it.
+_OVERLAP = 0.03
+# No weight counts for more than this many times the mean. That limits how far a region moves at
+# once, and what a peak that the surrogate has invented can do.
+_CAP = 40.0
+# The widened density keeps this share of its draws' worth for the posterior itself.
+_WIDENING = 0.55
+
+
+class Pool(NamedTuple):
+    """Draws of the proposal, of which some may have been dropped as having no density.
+
+    Attributes:
+        points: `[N, D]`.
+        owner: `[N]`, the region whose surrogate speaks for each.
+        log_proposal: `[N]`.
+        log_density: `[N]`, by the surrogate.
+        size: How many were drawn.
+    """
+
+    points: Tensor
+    owner: Tensor
+    log_proposal: Tensor
+    log_density: Tensor
+    size: int
+
+    def take(self, rows: Tensor | slice) -> "Pool":
+        points, owner, log_proposal, log_density = (part[rows] for part in self[:4])
+        return Pool(points, owner, log_proposal, log_density, self.size)
+
+
+def log_cap(log_weights: Tensor, ratio: float = _CAP) -> Tensor:
+    """The highest level that is at most `ratio` times the mean of the weights cut off at it."""
+    ordered = log_weights[log_weights > -math.inf].sort().values
+    if not len(ordered):
+        return log_weights.new_tensor(-1e300)
+    above = torch.arange(len(ordered) - 1, -1, -1, device=ordered.device).to(ordered)
+    sums = torch.logaddexp(ordered.logcumsumexp(0), ordered + above.log())
+    allowed = sums + math.log(ratio / len(log_weights))
+    fits = (ordered <= allowed).nonzero()[:, 0]
+    return allowed[fits[-1]] if len(fits) else ordered[0]
+
+
+def capped(log_weights: Tensor, ratio: float = _CAP) -> Tensor:
+    return log_weights.clamp(max=log_cap(log_weights, ratio))
+
+
+def widening(pool: Pool) -> float:
+    """The lowest power of the density whose draws are still of use for the density itself."""
+    weights = capped(pool.log_density - pool.log_proposal).softmax(0)
+    power = 1.0
+    for trial in 0.95, 0.9, 0.83, 0.75, 0.65, 0.55, 0.45, 0.35:
+        wide = capped(trial * pool.log_density - pool.log_proposal).softmax(0)
+        if not (weights.square() / (wide + 1e-300)).sum() < 1 / _WIDENING:
+            break
+        power = trial
+    return power
+
+
+@dataclass(frozen=True)
+class Atlas:
+    """The regions. A point belongs to the one that is likeliest to have drawn it."""
+
+    model: Scorer
+    patches: list[Patch]
+
+    @property
+    def log_masses(self) -> Tensor:
+        return self.model.coordinates.centre.new_tensor([p.log_mass for p in self.patches])
+
+    @property
+    def efforts(self) -> Tensor:
+        shares = (_EFFORT * self.log_masses.clamp(min=-1e300)).softmax(0)
+        return 0.9 * shares + 0.1 / len(shares)
+
+    def log_joint(self, points: Tensor) -> Tensor:
+        """`[G, N]`, each region's part of the proposal's log density."""
+        parts = [patch.log_proposal(self.model, points) for patch in self.patches]
+        return torch.stack(parts) + self.efforts.log()[:, None]
+
+    def draw(self, size: int) -> Pool:
+        """Draw from the proposal, in random order, and ask the surrogates."""
+        counts = torch.multinomial(self.efforts, size, True).bincount(minlength=len(self.patches))
+        drawn = zip(self.patches, counts.tolist(), strict=True)
+        points = torch.cat([patch.draw(self.model, count) for patch, count in drawn if count])
+        points = points[torch.randperm(len(points), device=points.device)]
+        points = self.model.coordinates.near(points, points.new_tensor(TURN / 2))
+        log_joint = self.log_joint(points)
+        owner, log_density = log_joint.argmax(0), torch.empty_like(points[:, 0])
+        for index, patch in enumerate(self.patches):
+            if (rows := owner == index).any():
+                log_density[rows] = patch.log_density(self.model, points[rows])
+        return Pool(points, owner, log_joint.logsumexp(0), log_density, size)
+
+    def outputs(self, points: Tensor, owner: Tensor, width: int) -> Tensor:
+        """`[N, width]`, as the surrogates predict them; NaN in a region that has none."""
+        outputs = points.new_full((len(points), width), math.nan)
+        for index, patch in enumerate(self.patches):
+            if patch.local is not None and (rows := owner == index).any():
+                outputs[rows] = patch.outputs(self.model, points[rows])
+        return outputs
+
+    @property
+    def pilot_size(self) -> int:
+        """Enough draws to fit every region's mixture."""
+        dim = len(self.patches[0].origin)
+        return int((4000 + 500 * dim) * len(self.patches) ** 0.6)
+
+    def refitted(self, table: Evaluated) -> "Atlas":
+        """Learn from `table`, and move the regions to where the new surrogates have their mass."""
+        atlas = Atlas(self.model, [p.refitted(self.model, table) for p in self.patches])
+        for _ in range(2):
+            pool = atlas.draw(atlas.pilot_size)
+            pairs = atlas._overlaps(pool)
+            moved = [
+                atlas._moved(p, pool.take(pool.owner == i)) for i, p in enumerate(atlas.patches)
+            ]
+            atlas = Atlas(self.model, moved)
+        return atlas._merged(pairs, table)._pruned()
+
+    def _moved(self, patch: Patch, pool: Pool) -> Patch:
+        dim, finite = len(patch.origin), int(pool.log_density.isfinite().sum())
+        if finite < 4 * dim + 8:  # others have taken its ground
+            return replace(patch, log_mass=self.log_masses.max().item() - 2 * _NEGLIGIBLE)
+        log_weights = pool.log_density - pool.log_proposal
+        log_mass = capped(log_weights).logsumexp(0).item() - math.log(pool.size)
+        ratio = min(_CAP, max(2.0, len(log_weights) / (40 * dim)))
+        wide = capped(widening(pool) * pool.log_density - pool.log_proposal, ratio).log_softmax(0)
+        target = torch.logaddexp(capped(log_weights, ratio).log_softmax(0), wide)
+        ordered, order = pool.log_density.sort()
+        floor = ordered[(wide[order].exp().cumsum(0) > 0.03).byte().argmax()].item()
+        angles = pool.points * (2 * math.pi / TURN)
+        mean = target.softmax(0).to(torch.complex128) @ torch.polar(torch.ones_like(angles), angles)
+        origin = torch.where(mean.abs() > 0.2, mean.angle() * (TURN / (2 * math.pi)), patch.origin)
+        points = self.model.coordinates.near(pool.points, origin)
+        levels, cut = target + pool.log_proposal, 2 * len(points) // 3
+        clouds = [
+            make_cloud(points[rows], target[rows], levels[rows])
+            for rows in (slice(cut), slice(cut, None))
+        ]
+        mixture = fit_mixture(clouds[0], clouds[1], patch.mixture.factors[0])
+        return replace(patch, mixture=mixture, origin=origin, log_mass=log_mass, floor=floor)
+
+    def _overlaps(self, pool: Pool) -> list[tuple[int, int]]:
+        if len(self.patches) == 1:
+            return []
+        claims, pairs = self.log_joint(pool.points).softmax(0), []
+        for index in range(len(self.patches)):
+            if (rows := pool.owner == index).any():
+                weights = capped((pool.log_density - pool.log_proposal)[rows]).softmax(0)
+                others = (claims[:, rows] @ weights > _OVERLAP).nonzero()[:, 0].tolist()
+                pairs += [(index, other) for other in others if other != index]
+        return pairs
+
+    def _merged(self, pairs: list[tuple[int, int]], table: Evaluated) -> "Atlas":
+        groups = [{index} for index in range(len(self.patches))]
+        for first, second in pairs:
+            union = groups[first] | groups[second]
+            for index in union:
+                groups[index] = union
+        patches = []
+        for group in (sorted(g) for i, g in enumerate(groups) if i == min(g)):
+            if len(group) == 1:
+                patches.append(self.patches[group[0]])
+                continue
+            members = [self.patches[index] for index in group]
+            leader = max(members, key=lambda patch: patch.log_mass)
+            parts = zip(self.efforts[group] / self.efforts[group].sum(), members, strict=True)
+            centres = torch.cat([patch.mixture.centres for patch in members])
+            mixture = Mixture(
+                torch.cat([share * patch.mixture.shares for share, patch in parts]),
+                self.model.coordinates.near(centres, leader.origin),
+                torch.cat([patch.mixture.factors for patch in members]),
+            )
+            log_mass = self.log_masses[group].logsumexp(0).item()
+            union_patch = replace(leader, mixture=mixture, log_mass=log_mass)
+            patches.append(union_patch.refitted(self.model, table))
+        return Atlas(self.model, patches)
+
+    def _pruned(self) -> "Atlas":
+        total = self.log_masses.logsumexp(0).item()
+        patches = [
+            patch
+            for patch in self.patches
+            if patch.log_mass >= total - _NEGLIGIBLE * (1 + max(0, _GRACE - patch.age) / 2)
+        ]
+        return Atlas(self.model, patches)

@@ -1,0 +1,145 @@
+"""One connected region of a posterior: a mixture that covers it, and its surrogate."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchmc._learn.coordinates import TURN, Coordinates
+from torchmc._learn.evaluated import Evaluated
+from torchmc._learn.local import Lesson, Local, fit_local
+from torchmc._learn.mixture import Mixture
+from torchmc.surrogates._emulators.outputs import always_positive
+
+# Rows that a network is trained on.
+_MAX_ROWS = 24_000
+# Points nearer than this, in the region's own units, count once. Differences come in such bunches.
+_CELL = 0.08
+_BLOCK = 2**19
+
+
+class Scorer(Protocol):
+    """The free part of a model."""
+
+    coordinates: Coordinates
+    slow: Tensor
+    has_outputs: bool
+
+    def log_density(self, points: Tensor, outputs: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A region. Periodic coordinates are unrolled over one turn about `origin`.
+
+    Attributes:
+        mixture: Wider than the posterior here.
+        log_mass: The latest estimate of the region's part of the evidence.
+        floor: The log density below which errors of the surrogate hardly matter.
+        local: The surrogate. Until there is one, the mixture stands in for it.
+        age: How often it has been fitted.
+    """
+
+    mixture: Mixture
+    origin: Tensor
+    log_mass: float
+    floor: float
+    local: Local | None = None
+    age: int = 0
+
+    def log_proposal(self, model: Scorer, points: Tensor) -> Tensor:
+        """`[N]`. It integrates to less than one if the mixture reaches past half a turn."""
+        rows = max(256, _BLOCK // self.mixture.centres.numel())
+        unrolled = model.coordinates.near(points, self.origin)
+        return torch.cat([self.mixture.log_prob(part) for part in unrolled.split(rows)])
+
+    def draw(self, model: Scorer, count: int) -> Tensor:
+        """`count` draws of the mixture, less those that lie past half a turn."""
+        mixture = self.mixture
+        chosen = torch.multinomial(mixture.shares, count, replacement=True)
+        sizes = chosen.bincount(minlength=len(mixture.shares)).tolist()
+        noise = torch.randn(count, len(self.origin), dtype=self.origin.dtype, device=chosen.device)
+        half = noise.new_full((count, 1), mixture.dof / 2)
+        noise *= torch.distributions.Gamma(half, half, validate_args=False).sample().rsqrt()
+        parts = zip(noise.split(sizes), mixture.centres, mixture.factors, strict=True)
+        points = torch.cat([torch.addmm(centre, part, root.T) for part, centre, root in parts])
+        return points[
+            ~(model.coordinates.periodic & ((points - self.origin).abs() > TURN / 2)).any(1)
+        ]
+
+    def outputs(self, model: Scorer, points: Tensor) -> Tensor:
+        """`[N, M]`, as the surrogate predicts them."""
+        assert self.local is not None
+        return self.local(model.coordinates.features(points, model.slow))[0]
+
+    def log_density(self, model: Scorer, points: Tensor) -> Tensor:
+        """`[N]`, as the surrogate predicts it."""
+        if self.local is None or not len(points):
+            return self.log_mass + self.log_proposal(model, points)
+        parts = []
+        for part in points.split(max(64, 8 * _BLOCK // len(self.local.codec.centre))):
+            outputs, log_chance = self.local(model.coordinates.features(part, model.slow))
+            parts.append(model.log_density(part, outputs) + log_chance)
+        return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def radii(self, model: Scorer, points: Tensor) -> Tensor:
+        """`[N]`, the distance in slow parameters from the nearest component, in its units."""
+        mixture, slow = self.mixture, model.slow
+        factors = torch.linalg.qr(mixture.factors[:, slow].mT, mode="r")[1].mT
+        marginal = Mixture(mixture.shares, mixture.centres[:, slow], factors)
+        parts = model.coordinates.near(points, self.origin)[:, slow].split(4096)
+        return torch.cat([marginal.whiten(part).square_().sum(1).amin(0) for part in parts]).sqrt()
+
+    def refitted(self, model: Scorer, table: Evaluated) -> "Patch":
+        """With a surrogate that has learned the rows of `table` in and round the region."""
+        origin, whitening = self._frame(model)
+        edge, radii = math.sqrt(len(model.slow)) + 2, self.radii(model, table.points)
+        inputs = (model.coordinates.features(table.points, model.slow) - origin) @ whitening
+        failed = table.outputs[:, 0].isnan()
+        depth = (self.floor - table.log_density).clamp(0, 1e100).masked_fill(failed, 0.0)
+        slack = depth.clamp(max=200) / 10 + (radii - edge).clamp(min=0) / 2
+        rows = _distinct(inputs)
+        good = rows[~failed[rows]]
+        if len(good) < 3:
+            return replace(self, age=self.age + 1)
+        fewest = min(3 * (len(model.slow) + 1), len(good))
+        rows = rows[radii[rows] <= max(2.5 * edge, radii[good].kthvalue(fewest)[0].item())]
+        # Far rows must be among the first too, or nothing would hold the surrogate down there.
+        chances = -(1 + slack[rows]).log() + 2 * rows / len(radii)
+        order = (chances - torch.empty_like(chances).exponential_().log()).argsort(descending=True)
+        rows = rows[order[:_MAX_ROWS]]
+        values = table.outputs[rows, 0].nan_to_num(-math.inf)
+        outputs = table.outputs[rows] if model.has_outputs else None
+        lesson = Lesson(inputs[rows], values, outputs, depth[rows], slack[rows])
+        logged = always_positive(table.outputs) if model.has_outputs else None
+        local = fit_local(lesson, origin, whitening, logged, self.local)
+        return replace(self, local=local, age=self.age + 1)
+
+    def _frame(self, model: Scorer) -> tuple[Tensor, Tensor]:
+        """The mean of the features here, and their principal axes scaled to unit variance."""
+        features = model.coordinates.features(self.draw(model, 4000), model.slow)
+        origin, covariance = features.mean(0), torch.atleast_2d(features.T.cov())
+        # On a short arc the radius is nearly constant, and must not be stretched to unit size.
+        sines = model.coordinates.periodic[model.slow].nonzero()[:, 0].tolist()
+        for cosine, sine in enumerate(sines, len(model.slow)):
+            radial = torch.zeros_like(origin)
+            radial[[sine, cosine]] = origin[[sine, cosine]]
+            covariance += (covariance[sine, sine] + covariance[cosine, cosine]) * radial.outer(
+                radial
+            )
+        variances, axes = torch.linalg.eigh(covariance)
+        return origin, axes * variances.clamp(min=1e-15 * variances[-1] + 1e-30).rsqrt()
+
+
+def _distinct(inputs: Tensor) -> Tensor:
+    """The rows that are left when each bunch is thinned to about one."""
+    turn = torch.randn(inputs.shape[1], 6, dtype=inputs.dtype, device=inputs.device)
+    if inputs.shape[1] > 6:
+        inputs = inputs @ torch.linalg.qr(turn)[0]
+    cell = _CELL * min(1.0, inputs.shape[1] ** 2 / 16)
+    keys = (inputs / cell).round() @ torch.rand_like(inputs[0])
+    groups = keys.unique(return_inverse=True)[1]
+    rows = torch.arange(len(keys), device=keys.device)
+    return rows.new_zeros(int(groups.max()) + 1).scatter_reduce_(0, groups, rows, "amax")

@@ -1,0 +1,78 @@
+"""The result of `infer`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchmc._results.particles import Particles
+from torchmc._space import Values
+from torchmc.surrogates._emulators.outputs import Codec
+
+KIND = "posterior"
+
+
+class Mode(NamedTuple):
+    """A region of the posterior that lies apart from the others.
+
+    Attributes:
+        share: Of the posterior's mass.
+        point: The best that was evaluated there, in the form of `init`.
+        log_prob: The log of prior times likelihood at that point.
+    """
+
+    share: float
+    point: Values
+    log_prob: float
+
+
+class Posterior(Particles):
+    """`Particles` from `infer`, with their modes and a measured error.
+
+    `path` has a row for each look at a check: `num_evaluations`, `error` and `log_evidence`.
+
+    Attributes:
+        error: How far a probability from these draws may be off, measured on fresh evaluations.
+        converged: Whether `error` is within the tolerance, with no sign of a missed mode.
+        exact: Whether every draw is a real evaluation with its importance weight. If not, the
+            draws are a surrogate's, with weights that correct it by the real evaluations.
+        modes: Largest first; each has a `share` of the mass, a best `point` and its `log_prob`.
+    """
+
+    _kind = KIND
+
+    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+        super().__init__(contents, kernel)
+        result = contents["result"]
+        self.error: float = result["error"]
+        self.converged: bool = result["converged"]
+        self.exact: bool = result["exact"]
+        self.modes: list[Mode] = [
+            Mode(share, point if result["named"] else next(iter(point.values())), log_prob)
+            for share, point, log_prob in (
+                (mode["share"], mode["point"], mode["log_prob"]) for mode in result["modes"]
+            )
+        ]
+
+    def _outputs(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
+        """A simulator's outputs `[draw, M]`, real or emulated as the draws are; else None."""
+        result = self._contents["result"]
+        if result["outputs"] is None:
+            return None
+        codes = result["outputs"][rows]
+        return codes if result["codec"] is None else Codec(**result["codec"]).decode(codes)
+
+    def _taken(self, index: Tensor) -> dict[str, Any]:
+        outputs = self._contents["result"]["outputs"]
+        return {"outputs": None if outputs is None else outputs[index]}
+
+    def _caption(self) -> list[str]:
+        source = "weighted real evaluations" if self.exact else "draws of a surrogate"
+        state = "converged" if self.converged else "not converged"
+        shares = ", ".join(f"{mode.share:.0%}" for mode in self.modes)
+        return [
+            f"{len(self.log_weights):,} {source}, from {self.num_evaluations:,} evaluations",
+            f"error: {self.error:.3f} in a probability ({state})",
+            *([f"{len(self.modes)} modes: {shares}"] if len(self.modes) > 1 else []),
+            *super()._caption()[1:],
+        ]
