@@ -122,9 +122,7 @@ class Run(Job[Posterior]):
 
     def status(self) -> Status:
         course = self.course
-        details = [f"error {course.path[-1][1]:.2g} (goal {course.tolerance:g})"] * bool(
-            course.path
-        )
+        details = [f"error {row[1]:.2g} (goal {course.tolerance:g})" for row in course.path[-1:]]
         if course.atlas is not None:
             details.append(f"modes {len(course.atlas.patches)}")
         elif course.search.peaks:

@@ -173,7 +173,8 @@ class Search:
                 if not leading or reserve or not evaluator.left:
                     break
             room = max(1, (limit - evaluator.spent) / self.climb_cost)
-            while not spent and wanted > 0 and len(self._climbs) < room and self._has_idle():
+            ended = self.num_climbs
+            while not spent and wanted > self.num_climbs - ended and len(self._climbs) < room and self._has_idle():
                 if not self._launch():
                     before = len(self.tried), evaluator.spent
                     yield from self.draw(3 * len(self.model.slow), limit)
@@ -212,8 +213,11 @@ class Search:
             climber = Linearised(self.model, start, always_positive(self.evaluator.table.outputs))
         course = self._course(climber)
         self.tried = torch.cat([self.tried, start.points])
-        ticket = self.evaluator.request(next(course))
-        self._climbs.append(_Climb(climber, course, ticket, self._launched))
+        if (points := next(course, None)) is None:
+            self.num_climbs += 1
+        else:
+            ticket = self.evaluator.request(points)
+            self._climbs.append(_Climb(climber, course, ticket, self._launched))
         self._launched += 1
         return True
 
