@@ -110,7 +110,8 @@ def call_on_points(name: str, fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         raise ValueError(
             f"{name} returned shape {list(out.shape)}, not a row per point. {convention}"
         )
-    return out.to(x.device)
+    # A copy, since compiled code often returns one buffer from every call.
+    return out.to(x.device, copy=True)
 
 
 def call_scalar(name: str, fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:

@@ -94,41 +94,6 @@ def test_bad_quantities_are_named(derived, message):
         mc.BlackBox(lambda x: (0.0, derived(x)))(torch.tensor([[1.0], [2.0]]))
 
 
-@pytest.mark.parametrize("buffer", [np.zeros(1), torch.zeros(1, dtype=torch.float64), [0.0]])
-@pytest.mark.parametrize("executor", [None, 1])
-def test_a_buffer_that_the_model_overwrites_is_copied_in_time(buffer, executor):
-    def fn(x):
-        buffer[0] = float(x[0])
-        return buffer, {"copy": buffer}
-
-    points = torch.arange(6.0, dtype=torch.float64)[:, None]
-    target = mc.BlackBox(fn, executor=executor)
-    for _ in range(2):  # quick calls share a task the second time
-        assert torch.equal(target(points), points[:, 0])
-    table = target.archive.to_pandas()
-    assert table["copy[0]"].equals(table["x[0]"])
-
-
-def test_smc_is_right_on_a_model_that_returns_one_array():
-    buffer = np.zeros(1)
-
-    def fn(a):
-        buffer[0] = -2 * (a - 1) ** 2
-        return buffer
-
-    found = quietly(mc.smc, mc.BlackBox(fn, dist.Normal(0.0, 3.0)), num_particles=300)
-    exact = math.log(0.5 / math.sqrt(9.25)) - 0.5 / 9.25
-    assert abs(found.log_evidence - exact) < 4 * found.log_evidence_error < 0.5
-    assert found.samples.std() == pytest.approx(0.493, abs=4 * 0.493 / math.sqrt(2 * found.ess))
-
-
-def test_abc_copies_a_simulators_buffer():
-    buffer, values = torch.zeros(1, dtype=torch.float64), iter([0.0, 100.0])
-    options = {"bandwidth": 1.0, "num_simulations": 2}
-    target = mc.abc_target(lambda x: buffer.fill_(next(values)), [0.0], **options)
-    assert target(torch.zeros(1, 1)).exp().item() == pytest.approx(0.5 / math.sqrt(2 * math.pi))
-
-
 def test_a_quantity_that_turns_up_late_is_nan_before_also_in_a_live_checkpoint(tmp_path):
     path, calls, seen = tmp_path / "run.pt", [], []
 

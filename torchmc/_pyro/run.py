@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
-from pyro.distributions import Delta
+from pyro.distributions import Delta, Unit
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import _Subsample
 from torch import Tensor
@@ -217,6 +217,8 @@ class Run(Messenger):
         if not isinstance(site["value"], Tensor):
             site["value"] = torch.as_tensor(site["value"])
         log_prob = self._score(site, check=site["name"] not in self.layout.checked)
+        if isinstance(unwrap(site["fn"]), Unit):  # a factor may be a buffer that the model reuses
+            log_prob = log_prob.clone()
         self._likelihoods.append((site, weigh(log_prob, site["scale"], site["mask"])))
 
     @property

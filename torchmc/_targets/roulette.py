@@ -36,7 +36,7 @@ def russian_roulette(
         >>> exp_x = russian_roulette(lambda j: x**j / math.gamma(j + 1), min_terms=3)
     """
     survival, min_terms = check_fraction("survival", survival), check_int("min_terms", min_terms)
-    total = as_float_tensor("term(0)", term(0))
+    total = as_float_tensor("term(0)", term(0)).clone()
     # The cuts are drawn on the host, which has to know when to stop.
     extra = torch.empty(total.shape[:1], device="cpu").geometric_(1 - survival) - 1
     count, extra = min_terms + int(extra.max()), extra.to(total.device)
