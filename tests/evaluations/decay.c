@@ -4,6 +4,7 @@
  * decay stdin              from standard input,
  * decay file               from input.txt, and writes to output.txt.
  * decay echo WORD...       prints each word on a line.
+ * decay signal NUMBER      sends itself that signal.
  * decay hang PATH RATE     starts a child, writes both ids to PATH, and never ends.
  */
 #include <math.h>
@@ -19,6 +20,10 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "echo")) {
         for (int i = 2; i < argc; i++) puts(argv[i]);
         return 0;
+    }
+    if (!strcmp(argv[1], "signal")) {
+        fputs("last words\n", stderr);
+        raise(atoi(argv[2]));
     }
     if (!strcmp(argv[1], "hang")) {
         signal(SIGTERM, SIG_IGN);

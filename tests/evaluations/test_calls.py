@@ -120,6 +120,14 @@ def test_a_pool_does_not_wait_for_ever_for_a_dead_worker():
     assert "exit status 3" in target.archive.to_pandas()["message"][0]
 
 
+@pytest.mark.parametrize("name", ["number", "processes", "Pool"])
+def test_sys_exit_in_a_worker_does_not_end_the_run(name):
+    with POOLS[name]() as pool:
+        target = mc.BlackBox(lambda x: sys.exit(0) if x else 1.0, PRIOR, executor=pool)
+        assert target(column(1, 0)).tolist() == [-math.inf, 1]
+    assert target.archive.to_pandas()["message"].dropna().str.endswith("sys.exit(0)").item()
+
+
 def test_a_hung_thread_is_left_behind_and_frees_its_place():
     gate = threading.Event()
     with ThreadPoolExecutor(1) as pool:

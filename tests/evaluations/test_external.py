@@ -1,15 +1,13 @@
 """A compiled program and a UM-Bridge server as the model."""
 
-import json
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -104,6 +102,27 @@ def test_a_failure_keeps_its_stderr_and_its_folder(decay, tmp_path):
     assert "rate is negative" in target.archive.to_pandas()["message"][0]
 
 
+def test_a_program_killed_from_outside_is_lost_and_tried_again_but_a_crash_is_a_failure(
+    decay, tmp_path
+):
+    program = mc.Program([decay, "signal", "{{x:.0f}}"])
+    points = torch.tensor([[signal.SIGKILL], [signal.SIGTERM], [signal.SIGFPE]]).double()
+    for _ in range(2):
+        mc.BlackBox(program, reject_on=subprocess.CalledProcessError, archive=tmp_path)(points)
+    table = mc.Archive(tmp_path).to_pandas()
+    assert table["status"].tolist() == ["died", "died", "failed", "died", "died"]
+    assert table["message"].str.contains("last words").all()
+
+
+def test_numbers_as_fortran_prints_them(decay):
+    program = mc.Program(
+        [decay, "echo", "{{x}}", "-1.5D+03", " 2.5d-1", "0.1-299", "3E-100", "NaN"]
+    )
+    np.testing.assert_array_equal(program(-100), [-100, -1500, 0.25, 1e-300, 3e-100, math.nan])
+    with pytest.raises(ValueError, match=r"more than numbers.*'1,5'.*pass `read`"):
+        mc.Program([decay, "echo", "{{x}},5"])(1)
+
+
 @pytest.mark.parametrize("pool", [nullcontext, lambda: ThreadPoolExecutor(1)])
 def test_a_timeout_ends_the_whole_process_group(decay, pool, tmp_path):
     program = mc.Program([decay, "hang", tmp_path / "ids", "{{x}}"])
@@ -140,41 +159,17 @@ def test_bad_programs_are_refused_before_any_call(decay):
             mc.Program(*arguments, **options)
 
 
-class Server(BaseHTTPRequestHandler):
-    """The UM-Bridge protocol, with the decay for one input and an echo for two."""
-
-    def do_GET(self):
-        self.answer(json.dumps({"protocolVersion": 1.0, "models": ["forward", "echo"]}))
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        echo = request["name"] == "echo"
-        if self.path == "/ModelInfo":
-            self.answer(json.dumps({"support": {"Evaluate": True}}))
-        elif self.path == "/InputSizes":
-            self.answer(json.dumps({"inputSizes": [2, 1] if echo else [1]}))
-        elif echo:
-            self.answer(json.dumps({"output": request["input"]}))
-        else:
-            decay = np.exp(-float(request["config"]["rate"]) * np.arange(4))
-            self.answer(f'{{"output": {[(request["input"][0][0] * decay).tolist()]} }}')
-
-    def answer(self, text):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def url(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+@pytest.fixture(scope="module")
+def url():
+    """The address of umbridge's own server, with the models of `um_server`."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        script, number = Path(__file__).with_name("um_server.py"), listener.fileno()
+        with subprocess.Popen([sys.executable, script, str(number)], pass_fds=[number]) as server:
+            address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            listener.close()
+            yield address
+            server.kill()
 
 
 def test_a_um_bridge_models_posterior_is_right(url):
@@ -189,6 +184,17 @@ def test_um_bridge_inputs_outputs_and_failures(url):
     with pytest.raises(ValueError, match=r"sizes \[2, 1\], but the parameters have 2"):
         echo(np.ones(2))
     assert math.isnan(mc.UMBridge(url, config={"rate": "nan"})(np.ones(1)))
+
+
+def test_a_um_bridge_servers_faults_are_named(url):
+    with pytest.raises(Exception, match="absent not supported"):
+        mc.UMBridge(url, "absent")
+    with pytest.raises(RuntimeError, match=r"(?s)model 'forward' failed.*500.*Raised at x="):
+        mc.BlackBox(mc.UMBridge(url))(torch.ones(1, 1))  # it is given no rate
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="No UM-Bridge server answers"):
+            mc.UMBridge(f"http://127.0.0.1:{deaf.getsockname()[1]}")
 
 
 def test_a_missing_client_names_its_install_command(url, monkeypatch):

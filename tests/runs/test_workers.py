@@ -12,7 +12,7 @@ import loky
 import numpy as np
 import pytest
 import torch
-from distributed import Client, LocalCluster
+from distributed import Client, KilledWorker, LocalCluster
 from runs.models import assert_same_chains, run
 from torch import distributions as dist
 
@@ -216,6 +216,25 @@ def test_killing_a_dask_worker_loses_nothing(client, tmp_path):
     chains = sample_on(client.get_executor(), dying_on_call(20, tmp_path / "died"))
     assert (tmp_path / "died").exists()
     assert_same_chains(chains, sample_on(None))
+
+
+def test_on_dask_a_hang_and_a_crash_cost_one_call_each_under_a_timeout(client):
+    def fn(x):
+        return os._exit(1) if x[0] == 2 else threading.Event().wait(600 * (x[0] == 1)) - x[0]
+
+    before = client.run(os.getpid)
+    target = mc.BlackBox(fn, executor=client, timeout=0.5)
+    assert target(torch.arange(4.0)[:, None]).tolist() == [0, -np.inf, -np.inf, -3]
+    assert before.items() <= client.run(os.getpid).items()
+
+
+def test_a_point_that_kills_its_dask_worker_is_named(client, monkeypatch):
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)
+    target = mc.BlackBox(lambda x: os._exit(1) if x[0] == 7 else 0.0, executor=client)
+    target(torch.zeros(1, 1))
+    with pytest.raises(KilledWorker, match=r"A worker died, perhaps at x=\[7.0\]"):
+        target(torch.tensor([[7.0]]))
+    assert target.archive.to_pandas()["status"].tolist() == ["ok", "died"]
 
 
 def test_workers_do_not_import_torch(client):

@@ -19,6 +19,9 @@ from typing import Any
 import numpy as np
 
 _MODELS_PER_WORKER = 4
+# A program that got SIGKILL or SIGTERM, as for want of memory or at a job's time limit, has said
+# nothing about its point. Keeping that as a failure would leave a hole in every later run.
+_KILLED = (-9, -15)
 
 # How a call ended, with what, and after how many seconds. It "returned" its result, was "rejected"
 # or "raised" with an exception, or met a "timeout" or "died", with a message.
@@ -49,6 +52,8 @@ def call(
         seconds = time.perf_counter() - start
         if timeout is not None and seconds >= timeout:
             return "timeout", "\n".join(getattr(error, "__notes__", ())), seconds
+        if getattr(error, "returncode", None) in _KILLED:
+            return "died", "\n".join([str(error), *getattr(error, "__notes__", ())]), seconds
         return "rejected" if isinstance(error, reject_on) else "raised", error, seconds
     return "returned", _copied(result), time.perf_counter() - start
 

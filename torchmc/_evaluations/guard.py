@@ -1,5 +1,6 @@
 """Keeping a call's crash or hang away from its caller. Like `call`, this travels by value."""
 
+import math
 import os
 import pickle
 import signal
@@ -23,7 +24,10 @@ _GRACE = 0.2
 
 def packed(model: Model, point: Any, seed: int | None) -> bytes:
     """The outcome of a call as bytes that another process can load, whatever was raised."""
-    kind, result, seconds = model(point, seed)
+    try:
+        kind, result, seconds = model(point, seed)
+    except SystemExit as stop:  # a pool would pass it on, and end the whole run without a word
+        return pickle.dumps(("died", f"The function called sys.exit({stop.code!r})", math.nan))
     if not isinstance(result, Exception):
         return cloudpickle.dumps((kind, result, seconds))
     if kind == "raised":

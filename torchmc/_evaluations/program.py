@@ -24,6 +24,8 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 # {{name}}, {{name[1, 2]}} or {{name:12.5e}}. Single braces and dollars are common in input files.
 _SLOT = re.compile(r"\{\{\s*([^{}\[\]:\"]+?)\s*(?:\[([\d,\s]+)\])?\s*(?::([^{}]*))?\}\}")
+# Fortran prints 1.5D+03, and drops the letter from an exponent of three digits: 1.5-300.
+_FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])(?:[dD](?=[-+]?\d)|(?=[-+]\d{3}(?!\S)))")
 _STREAMS = ("torchmc.stdin", "torchmc.stdout", "torchmc.stderr")
 _STDERR_BYTES = 2000
 
@@ -33,7 +35,8 @@ class Program:
 
     Each call runs in a new folder, with no shell, and in a process group that the target's
     `timeout` ends as a whole. An exit status other than 0 raises `subprocess.CalledProcessError`
-    with the end of stderr, which the archive keeps too.
+    with the end of stderr, which the archive keeps too. A call that is killed from outside, by
+    SIGKILL or SIGTERM, is counted as lost.
 
     In `command`, `stdin` and the templates, `{{rate}}` stands for a parameter at full precision,
     `{{w[0]}}` for an entry, and `{{rate:12.5e}}` for a Python format. An array gives its entries
@@ -178,7 +181,8 @@ def _filled(text: str, values: Mapping[str, Any]) -> str:
 
 def _numbers_in_stdout(call: Any) -> np.ndarray:
     try:
-        return np.array(call.stdout.split(), dtype=np.float64)
+        words = _FORTRAN_EXPONENT.sub("e", call.stdout).split()
+        return np.array(words, dtype=np.float64)
     except ValueError as error:
         raise ValueError(f"The program printed more than numbers ({error}); pass `read`.") from None
 

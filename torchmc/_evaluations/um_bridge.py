@@ -63,6 +63,8 @@ class UMBridge:
         except json.JSONDecodeError as error:
             if _NOT_FINITE.match(error.doc):
                 return math.nan
-            error.add_note(f"The server answered: {error.doc[:500]}")
-            raise
+            raise RuntimeError(
+                f"The UM-Bridge model {self._model.name!r} failed. The server's log has the cause; "
+                f"it answered: {error.doc[:500]}"
+            ) from None
         return outputs[0] if len(outputs) == 1 else {str(i): part for i, part in enumerate(outputs)}
