@@ -2,6 +2,7 @@
 
 import copy
 import math
+import multiprocessing
 import pickle
 import signal
 import sqlite3
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -173,6 +175,36 @@ def test_another_process_reads_a_live_archive_and_sigkill_loses_nothing(tmp_path
         assert len(mc.Archive(path).to_pandas()) == 5
         writer.send_signal(signal.SIGKILL)
     assert mc.Archive(path).to_pandas().log_likelihood.tolist() == [0, -1, -2, -3, -4]
+
+
+def test_runs_that_start_together_share_one_new_archive(tmp_path):
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(4)
+
+    def job(first):
+        barrier.wait()
+        mc.BlackBox(lambda x: x[0], archive=tmp_path)(torch.arange(first, 80.0, 4)[:, None])
+
+    jobs = [context.Process(target=job, args=(first,)) for first in range(4)]
+    for action in ("start", "join"):
+        for process in jobs:
+            getattr(process, action)()
+    assert [process.exitcode for process in jobs] == [0] * 4
+    assert set(mc.Archive(tmp_path).to_pandas().log_likelihood) == set(range(80))
+
+
+def test_a_network_file_system_gets_no_write_ahead_log(tmp_path, monkeypatch):
+    def has_log(kind):
+        mounts = [("/", "nfs4"), (str(tmp_path.resolve()), kind), ("/elsewhere", "lustre")]
+        found = [SimpleNamespace(mountpoint=place, fstype=name) for place, name in mounts]
+        monkeypatch.setattr("psutil.disk_partitions", lambda all: found)
+        target = mc.BlackBox(Model(), PRIOR, archive=tmp_path / "model")
+        at(target, [len(target.archive), 0, 0])
+        assert len(mc.Archive(tmp_path / "model")) == len(target.archive)
+        return (tmp_path / "model-wal").exists()
+
+    assert [has_log(kind) for kind in ("ext4", "lustre", "xfs")] == [True, False, True]
+    assert mc.Archive(tmp_path / "model").to_pandas()["a"].nunique() == 3
 
 
 ROWS = np.array([[1.0, 2.0, 3.0], [0.5, 0.0, 1.0], [9.0, 9.0, 9.0]])

@@ -9,11 +9,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"tmcA")
 _BUSY_SECONDS = 600.0
 # Without a path, SQLite keeps this much in memory, and moves the rest to a temporary file.
 _MEMORY_KIB = 256 * 1024
+# A write-ahead log needs memory that all its users share, which those of these file systems lack.
+_REMOTE = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "weka", "afs", "cifs", "smb", "fuse")
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS evaluations (id INTEGER PRIMARY KEY, point BLOB NOT NULL, value "
@@ -25,6 +29,13 @@ _SCHEMA = (
 INDEX = "CREATE INDEX IF NOT EXISTS by_point ON evaluations (point)"
 # A connection must not be closed, nor used, in a process that inherited it.
 _inherited: list[sqlite3.Connection] = []
+
+
+def _is_remote(path: Path) -> bool:
+    """Whether other machines may open the file too, as a cluster's login node does."""
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kinds = (mounts[folder] for folder in path.resolve().parents if folder in mounts)
+    return next(kinds, "nfs").startswith(_REMOTE)
 
 
 class Database:
@@ -59,8 +70,8 @@ class Database:
             with self.transaction():
                 for statement in _SCHEMA if self.path is None else (*_SCHEMA, INDEX):
                     self.run(statement)
-            if self.path is not None:
-                self.run("PRAGMA journal_mode = WAL")
+        if self.path is not None:
+            self.run(f"PRAGMA journal_mode = {'TRUNCATE' if _is_remote(self.path) else 'WAL'}")
 
     def run(self, statement: str, arguments: Sequence[Any] = ()) -> list[Any]:
         """Execute one statement, which outside a transaction is on disk when this returns."""
