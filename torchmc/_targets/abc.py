@@ -5,14 +5,17 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
+from multiprocessing.pool import Pool
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchmc._checks import as_float_tensor, check_int
+from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.layout import unmasked
 from torchmc._space import Prior, Values
+from torchmc._storage.files import PathLike
 from torchmc._targets.blackbox import BlackBox
 from torchmc._targets.costly import takes_rng
 from torchmc._targets.target import Target
@@ -27,8 +30,10 @@ def abc_target(
     summary: Callable[[Any], Any] | None = None,
     num_simulations: int = 10,
     in_torch: bool = False,
-    executor: Executor | None = None,
+    executor: Executor | Pool | int | None = None,
     reject_on: tuple[type[Exception], ...] = (),
+    archive: PathLike | Archive | None = None,
+    timeout: float | None = None,
 ) -> Target:
     """The ABC posterior of a model that can only be simulated.
 
@@ -47,6 +52,8 @@ def abc_target(
             simulations. They are then called once a step, on the prior's device.
         executor: As in `BlackBox`.
         reject_on: As in `BlackBox`; a simulation that raises one of these counts as a miss.
+        archive: As in `BlackBox`.
+        timeout: As in `BlackBox`, for all the simulations of one evaluation.
 
     Example:
         >>> def simulate(mean):
@@ -57,6 +64,8 @@ def abc_target(
         raise TypeError(f"simulator={simulator!r} is not callable; pass a function of the values.")
     if in_torch and (executor is not None or reject_on):
         raise ValueError("executor and reject_on are for NumPy simulators; drop in_torch=True.")
+    if in_torch and (archive is not None or timeout is not None):
+        raise ValueError("archive and timeout are for NumPy simulators; drop in_torch=True.")
     count = check_int("num_simulations", num_simulations)
     summary = summary or _unchanged
     if in_torch:
@@ -65,7 +74,7 @@ def abc_target(
         return Target(estimate, prior, noisy=True)
     similarity = _Similarity(summary(observed), bandwidth).cpu()
     fn = _Estimate(simulator, summary, similarity, count, reject_on)
-    return BlackBox(fn, prior, noisy=True, executor=executor)
+    return BlackBox(fn, prior, noisy=True, executor=executor, archive=archive, timeout=timeout)
 
 
 def _unchanged(data: Any) -> Any:
