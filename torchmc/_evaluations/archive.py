@@ -15,6 +15,7 @@ from torchmc._storage.files import PathLike, as_path
 
 _FIELDS = "point, value, status, seconds, seed, message, derived"
 _INSERT = f"INSERT INTO evaluations ({_FIELDS}, outputs) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_KEYS_PER_QUERY = 500
 _CHUNK_BYTES = 2**24
 # Two points this close, relative to the size of each parameter, differ by rounding alone.
 _ROUNDING = 1e-13
@@ -198,11 +199,14 @@ class Archive:
         """For each point whose result is known from row `start` on, its last row."""
         if self.path is None:
             self._database.run(INDEX)
-        query = (
-            f"SELECT id, {_FIELDS}, outputs FROM evaluations WHERE point = ? AND id > ? AND "
-            "status IN ('ok', 'failed') ORDER BY id DESC LIMIT 1"
-        )
-        rows = [row for key in set(keys) for row in self._database.run(query, (key, start))]
+        rows = []
+        for first in range(0, len(keys), _KEYS_PER_QUERY):
+            some = keys[first : first + _KEYS_PER_QUERY]
+            rows += self._database.run(
+                f"SELECT max(id), {_FIELDS}, outputs FROM evaluations WHERE +id > ? AND status IN "
+                f"('ok', 'failed') AND point IN ({', '.join('?' * len(some))}) GROUP BY point",
+                (start, *some),
+            )
         layouts = [self._layout(part) for part in ("points", "derived")] if rows else []
         return {row[1]: (row[0] - 1, _evaluation(row[1:], *layouts)) for row in rows}
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from functools import partial
+from itertools import repeat
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Self
 
@@ -152,6 +153,8 @@ class Calls:
         seeds: list[Any] = [None] * count
         if self._reader.noisy or type(self) is not Calls:
             seeds = torch.randint(2**62, (count,), device="cpu").tolist()
+        if self._vectorized and type(self) is Calls:  # they are put together from their keys
+            return list(map(Job, tags, keys, repeat(None), seeds))
         columns = [array[:, None] if self._vectorized else array for array in arrays.values()]
         arguments: Any = columns[0]
         if self._named:
@@ -211,22 +214,29 @@ class Calls:
             jobs = [self._queue.popleft() for _ in range(count)]
             if not self._call_together(jobs):
                 for job in jobs:
-                    self._keep([job], [self._model(job.argument, job.seed)])
+                    self._call_alone(job)
         else:
-            job = self._queue.popleft()
-            self._keep([job], [self._model(job.argument, job.seed)])
+            self._call_alone(self._queue.popleft())
+
+    def _batch(self, keys: list[bytes]) -> Any:
+        """The argument of a vectorized function."""
+        columns = self._reader.layout.unpack(np.frombuffer(b"".join(keys)).reshape(len(keys), -1))
+        batch = {name: np.array(columns[name], dtype) for name, dtype in self._dtypes.items()}
+        return batch if self._named else batch[UNNAMED]
+
+    def _call_alone(self, job: Job) -> None:
+        argument = self._batch([job.key]) if self._vectorized else job.argument
+        self._keep([job], [self._model(argument, job.seed)])
 
     def _call_together(self, jobs: list[Job]) -> bool:
-        keys, layout = [job.key for job in jobs], self._reader.layout
-        columns = layout.unpack(np.frombuffer(b"".join(keys)).reshape(len(jobs), -1))
-        batch = {name: np.array(columns[name], dtype) for name, dtype in self._dtypes.items()}
-        kind, result, seconds = self._model(batch if self._named else batch[UNNAMED], jobs[0].seed)
+        keys = [job.key for job in jobs]
+        kind, result, seconds = self._model(self._batch(keys), jobs[0].seed)
         if kind == "rejected":
             return False
         if kind == "raised":
             result.add_note(
-                f"Raised at {describe(columns)}. If it means that the density is zero there, pass "
-                f"reject_on=({type(result).__name__},)."
+                f"Raised at {describe(self._batch(keys))}. If it means that the density is zero "
+                f"there, pass reject_on=({type(result).__name__},)."
             )
             raise result
         outcomes = [(kind, part, seconds / len(jobs)) for part in self._reader.split(result, keys)]

@@ -29,7 +29,8 @@ class Layout:
 
     def pack(self, arrays: Mapping[str, np.ndarray], lead: tuple[int, ...] = ()) -> np.ndarray:
         """Return `[*lead, size]`, with NaN for the names that `arrays` lacks."""
-        flat = np.full((*lead, self.size), math.nan)
+        shape = (*lead, self.size)
+        flat = np.empty(shape) if len(arrays) == len(self.shapes) else np.full(shape, math.nan)
         for name, array in arrays.items():
             columns = self.columns[name]
             flat[..., columns] = array.reshape(*lead, columns.stop - columns.start)

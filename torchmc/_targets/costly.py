@@ -177,11 +177,14 @@ class CostlyTarget(Target):
 
     def forward(self, values: Values) -> Tensor:
         """Return the log likelihood at each of `values` `[C, ...]`, as float64 `[C]`."""
-        layout, expected = Layout.of(self._on_host(values), 1), self._archive._expected
-        same = expected is not None and expected.shapes == layout.shapes
+        points, expected = self._on_host(values), self._archive._expected
+        shapes = {name: array.shape[1:] for name, array in points.items()}
+        same = expected is not None and expected.shapes == shapes
         if self._current is None or not same or self._named != isinstance(values, Mapping):
             self._begin(values)
-        return self._score(values, self._evaluate(values))
+        with own_stream(_CPU), borrowed_host_streams():
+            evaluations = self._ledger.evaluate(points, self._calls, shared=self._reuses)
+        return self._score(values, evaluations)
 
     def _likelihood(
         self, space: Space, values: Values, inside: Tensor
@@ -204,10 +207,6 @@ class CostlyTarget(Target):
                 parts[name] = part.new_full((len(inside), *part.shape[1:]), blank)
                 parts[name][inside] = part
         return parts.pop(""), parts, count
-
-    def _evaluate(self, values: Values) -> list[Evaluation]:
-        with own_stream(_CPU), borrowed_host_streams():
-            return self._ledger.evaluate(self._on_host(values), self._calls, shared=self._reuses)
 
     def _score(self, values: Values, evaluations: list[Evaluation]) -> Tensor:
         """The log likelihood `[C]` that `evaluations` give to `values`."""

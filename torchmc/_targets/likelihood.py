@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -120,10 +121,11 @@ def _log_prob(name: str, law: Any, data: Any) -> Tensor:
             f"{list(data.shape)}; reshape one of them."
         )
     terms = law.log_prob(data)
-    if (support := _support(law)) is not None:
+    if (support := _support(law)) not in (None, constraints.real):
         terms = torch.where(support.check(data), terms, -math.inf)
-    for valid in _argument_checks(law):
-        terms = torch.where(valid, terms, math.nan)
+    if checks := list(_argument_checks(law)):
+        # A sum is several times quicker than a choice for each term.
+        terms = terms + torch.where(reduce(torch.logical_and, checks), 0.0, math.nan)
     return terms
 
 
@@ -152,7 +154,12 @@ def _argument_checks(law: Distribution) -> Iterator[Tensor]:
             continue
         # Whatever is NaN shows in the terms, and a matrix has been factorised already.
         if rule is not constraints.real and rule.event_dim < 2:
-            yield rule.check(value).all()
+            yield rule.check(value if rule.event_dim or tensors_of(rule) else _compact(value)).all()
+
+
+def _compact(value: Tensor) -> Tensor:
+    """Undo broadcasting, by which one noise scale has become as many as there are data."""
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())]
 
 
 @contextmanager

@@ -138,7 +138,7 @@ class Simulator(CostlyTarget):
         """
         if not len(outputs) and not pointwise:
             return outputs.new_zeros(0)
-        usable = outputs.isfinite().all(1)
+        usable = outputs.detach().sum(1).isfinite()
         # Copies, since the likelihood may change what it is given.
         outputs = torch.where(usable[:, None], outputs, 1.0)
         copies = {name: value.clone() for name, value in by_name(values).items()}
