@@ -1,7 +1,7 @@
 """Boxes, and calls of users' functions that take points along the last axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._checks import as_float_tensor, unmasked, warn_caller
 
 # The most points that a user's function sees at once, unless the user says otherwise.
 CHUNK_SIZE = 2**14
@@ -31,14 +31,19 @@ class Box:
 
 
 def as_box(bounds: Any, *, like: Tensor | None = None, finite: bool = False) -> Box:
-    """Read `bounds=(lower, upper)`.
+    """Read `bounds=(lower, upper)`, or SciPy's `Bounds`.
 
     With `like`, points of shape `[..., n]`, the box takes their size, dtype and device.
     Without, it follows the first bound that is a tensor, and is float64 if neither is.
     """
     if bounds is None and like is not None:
         bounds = (None, None)
-    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+    labelled = isinstance(bounds, Box) or (hasattr(bounds, "lb") and hasattr(bounds, "ub"))
+    if labelled:
+        bounds = (bounds.lower, bounds.upper) if isinstance(bounds, Box) else (bounds.lb, bounds.ub)
+    elif hasattr(bounds, "to_numpy"):  # iterating over a data frame gives its labels
+        bounds = bounds.to_numpy()
+    if isinstance(bounds, Mapping | set) or not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(
             f"bounds={bounds!r} is not a pair; pass (lower, upper), each a number or one value per "
             "coordinate. For a list of (low, high) pairs, pass tuple(zip(*pairs))."
@@ -62,6 +67,7 @@ def as_box(bounds: Any, *, like: Tensor | None = None, finite: bool = False) -> 
             f"bounds have shapes {list(lower.shape)} and {list(upper.shape)}; pass (lower, upper), "
             f"each a number or {size} values, one per coordinate."
         )
+    square = lower.shape == upper.shape == (2,) and not labelled
     lower, upper = lower.to(model).expand(size), upper.to(model).expand(size)
     empty = ~(lower <= upper) | lower.isposinf() | upper.isneginf()
     if empty.any():
@@ -69,12 +75,37 @@ def as_box(bounds: Any, *, like: Tensor | None = None, finite: bool = False) -> 
         raise ValueError(
             f"bounds leave no room for coordinate {i}: lower is {lower[i]:g} and upper is "
             f"{upper[i]:g}. Pass (lower, upper) with lower <= upper."
+            + " For (low, high) pairs, one per coordinate, pass tuple(zip(*pairs))."
+            * square
         )
     if finite and not (upper - lower).isfinite().all():
         raise ValueError(
             f"bounds must be finite here, but lower={lower.tolist()} and upper={upper.tolist()}."
         )
+    if square:
+        _warn_if_pairs(bounds, Box(lower, upper), like)
     return Box(lower, upper)
+
+
+def _warn_if_pairs(bounds: Any, box: Box, starts: Tensor | None) -> None:
+    """Warn if 2 x 2 `bounds` may be SciPy's (low, high) pairs, one for each coordinate."""
+    (low_0, high_0), (low_1, high_1) = bounds
+    low = _side([low_0, low_1], -math.inf).to(box.lower)
+    high = _side([high_0, high_1], math.inf).to(box.lower)
+    if not (low < high).all() or (torch.equal(low, box.lower) and torch.equal(high, box.upper)):
+        return
+    # A tuple of two lists or arrays is the documented form, and is doubted only for a reason.
+    documented = isinstance(bounds, tuple) and not any(isinstance(v, tuple) for v in bounds)
+    odd = bool((box.lower == box.upper).any())
+    if starts is not None:
+        odd |= torch.equal(starts.clamp(low, high), starts) > torch.equal(box.clamp(starts), starts)
+    if odd or not documented:
+        warn_caller(
+            f"bounds is ambiguous, and was read as (lower, upper): lower={box.lower.tolist()} and "
+            f"upper={box.upper.tolist()}. If it holds a (low, high) pair for each coordinate, as "
+            f"in SciPy, pass ({low.tolist()}, {high.tolist()}). To leave no doubt, pass "
+            "scipy.optimize.Bounds(lower, upper)."
+        )
 
 
 def _side(side: Any, missing: float) -> Tensor:
@@ -101,9 +132,9 @@ def call_on_points(name: str, fn: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     if out is None:
         raise TypeError(f"{name} returned None; return one value per point.")
     if isinstance(out, list | tuple) and out and all(getattr(p, "ndim", 0) == 1 for p in out):
-        out = torch.stack([torch.as_tensor(part, device=x.device) for part in out], -1)
+        out = torch.stack([torch.as_tensor(part, device=x.device) for part in unmasked(out)], -1)
     elif not isinstance(out, Tensor):
-        out = torch.from_numpy(np.array(out))
+        out = torch.from_numpy(np.array(unmasked(out)))
     if out.is_complex():
         raise TypeError(f"{name} returned complex values; return real ones.")
     if out.shape[:1] != x.shape[:1]:

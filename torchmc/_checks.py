@@ -1,6 +1,8 @@
 """Argument checks whose messages give the bad value and the remedy."""
 
+import inspect
 import math
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -62,13 +64,43 @@ def check_memory(what: str, num_bytes: float, device: torch.device, remedy: str)
 def as_float_tensor(name: str, value: Any) -> Tensor:
     """Convert a user's tensor, array, list, number or pandas object to a floating tensor.
 
-    A floating tensor keeps its dtype and device; everything else becomes float64.
+    A floating tensor keeps its dtype and device; everything else becomes float64. What is masked
+    or missing becomes NaN.
     """
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not value.is_complex():
         return value.detach() if value.is_floating_point() else value.double()
     try:
+        if isinstance(value, Tensor) or np.iscomplexobj(value := unmasked(value)):
+            raise TypeError("these are complex; pass real and imaginary parts apart.")
         return torch.from_numpy(np.array(value, dtype=np.float64, order="C"))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must hold numbers in a regular shape (a tensor, array or list): {error}"
         ) from error
+
+
+def unmasked(value: Any) -> Any:
+    """Put NaN where entries are masked or missing: a conversion would take the number beneath."""
+    if isinstance(value, list | tuple):
+        plain = set(map(type, value)) <= {float, int}
+        return value if plain else [unmasked(part) for part in value]
+    if hasattr(value, "isna") and hasattr(value, "to_numpy"):  # pandas
+        array, missing = value.to_numpy(), np.asarray(value.isna())
+    elif hasattr(value, "filled") and hasattr(value, "mask"):  # NumPy or Astropy
+        array = np.asarray(value)
+        missing = np.broadcast_to(value.mask, array.shape)
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "mM":
+        array, missing = value, np.isnat(value)
+    else:
+        return value
+    if array.dtype.kind not in "fiubmMO" or not missing.any():
+        return array
+    return np.where(missing, math.nan, array.astype(float) if array.dtype.kind in "mM" else array)
+
+
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep in the library this is called."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torchmc", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -36,6 +36,7 @@ class CubeSpace(Space):
         self._axes = Space({UNNAMED: prior}, named=False, dtype=dtype, device=device)
         self._is_turn = torch.tensor([axis is turn for axis in axes], device=device)
         low, high = torch.from_numpy(self._ends())
+        self._turns = (high - low).to(device)
         for name, site in self.sites.items():
             ends = low[site.columns].view(site.shape), high[site.columns].view(site.shape)
             self.sites[name] = replace(
@@ -78,7 +79,7 @@ class CubeSpace(Space):
         return self._pack({k: site.free(values).to(self.dtype) for k, site in self.sites.items()})
 
     def constrain(self, position: Tensor) -> Values:
-        return self._split(_Differences.apply(position.double(), self._values))
+        return self._split(_Differences.apply(position.double(), self._values, self._turns))
 
     def unconstrain(self, values: Values) -> Tensor:
         parts = self._unpack(values)
@@ -88,10 +89,10 @@ class CubeSpace(Space):
         return self._axes.unconstrain(axes)
 
     def log_prior(self, position: Tensor, *, jacobian: bool = True) -> tuple[Values, Tensor]:
-        flat = _Differences.apply(position.double(), self._values)
+        flat = _Differences.apply(position.double(), self._values, self._turns)
         total = self._axes.log_prior(position)[1]
         if not jacobian:
-            total = total - _Differences.apply(position.double(), self._log_volume).to(total)
+            total = total - _Differences.apply(position.double(), self._log_volume, None).to(total)
         inside = flat.isfinite().all(1) & total.isfinite()
         return self._split(flat), total.where(inside, -math.inf)
 
@@ -102,7 +103,7 @@ class CubeSpace(Space):
         return self._log_volume(position.double()).to(position)
 
     def _log_volume(self, position: Tensor) -> Tensor:
-        return torch.linalg.slogdet(_jacobian(self._values, position)).logabsdet
+        return torch.linalg.slogdet(_jacobian(self._values, position, self._turns)).logabsdet
 
     def sample_prior(self, count: int) -> Tensor:
         return self._axes.sample_prior(count)
@@ -122,26 +123,33 @@ class CubeSpace(Space):
             )
 
 
-def _jacobian(fn: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
-    """`[*fn(point).shape, D]`, for an `fn` that treats each row of `point` `[..., D]` apart."""
+def _jacobian(fn: Callable[[Tensor], Tensor], point: Tensor, turns: Tensor | None) -> Tensor:
+    """`[*fn(point).shape, D]`, for an `fn` that treats each row of `point` `[..., D]` apart.
+
+    Args:
+        turns: The period of each result, or NaN; a jump by that much is no change.
+    """
     dim = point.shape[-1]
     steps = _STEP * torch.eye(dim).to(point).view(dim, *[1] * (point.ndim - 1), dim)
     above, below = fn(torch.stack([point + steps, point - steps]))
-    return ((above - below) / (2 * _STEP)).movedim(0, -1)
+    change = above - below
+    if turns is not None:
+        change = change - (turns * (change / turns).round()).nan_to_num(0.0)
+    return (change / (2 * _STEP)).movedim(0, -1)
 
 
 class _Differences(torch.autograd.Function):
     """A function that autograd cannot see into, with derivatives of any order."""
 
     @staticmethod
-    def forward(ctx: Any, point: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.fn = fn
+    def forward(ctx: Any, point: Tensor, fn: Callable[[Tensor], Tensor], turns: Any) -> Tensor:
+        ctx.fn, ctx.turns = fn, turns
         ctx.save_for_backward(point)
         return fn(point)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (point,) = ctx.saved_tensors
-        jacobian = _Differences.apply(point, lambda x: _jacobian(ctx.fn, x))
+        jacobian = _Differences.apply(point, lambda x: _jacobian(ctx.fn, x, ctx.turns), None)
         terms = grad[..., None] * jacobian
-        return terms.reshape(*point.shape[:-1], -1, point.shape[-1]).sum(-2), None
+        return terms.reshape(*point.shape[:-1], -1, point.shape[-1]).sum(-2), None, None

@@ -74,7 +74,13 @@ class Space:
     Args:
         parts: For each name its prior, or just its shape if it is unconstrained and has none.
         named: Whether users see a dict. If not, there is one part and they see its tensor.
+
+    Attributes:
+        stated: The priors in the precision in which the user made them.
+        hint: What may have been misread, for a note on an error in the first evaluation.
     """
+
+    hint = ""
 
     def __init__(
         self,
@@ -86,6 +92,7 @@ class Space:
     ) -> None:
         self.named, self.dtype, self.device = named, dtype, device
         self.sites: dict[str, Site] = {}
+        self.stated = {k: part for k, part in parts.items() if isinstance(part, Distribution)}
         self.dim = 0
         for name, part in parts.items():
             self.sites[name] = self._site(name, part)
@@ -186,8 +193,37 @@ class Space:
         for name, site in self.sites.items():
             if site.prior is None:
                 raise NotImplementedError(f"{name!r} has no prior")
-            draws[name] = site.prior.sample(torch.Size([count]))
+            try:
+                draws[name] = site.prior.sample(torch.Size([count]))
+            except NotImplementedError as error:
+                kind = type(unwrapped(site.prior)).__name__
+                raise NotImplementedError(f"{name!r}, a {kind}, has no draws") from error
         return self.unconstrain(self._pack(draws))
+
+    def sample_proper_prior(self, count: int, remedy: str) -> Tensor:
+        """As `sample_prior`, where nothing else will do: a ValueError ends with `remedy`."""
+        try:
+            for name, site in self.sites.items():
+                # Pyro's `mask(False)` can be sampled, but has a flat density.
+                if getattr(unwrapped(site.prior), "_mask", True) is False:
+                    raise NotImplementedError(f"{name!r} is masked")
+            return self.sample_prior(count)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"This needs draws from the prior, which is missing or improper ({error}). {remedy}"
+            ) from error
+
+    def face(self, position: Tensor) -> Tensor:
+        """Turn each circle so that its seam lies opposite the point `[D]`; return its new position.
+
+        All other positions change their meaning.
+        """
+        position = position.clone()
+        for columns, circle in self.circles:
+            part = position[columns].view_as(circle.offset)
+            circle.offset.add_(circle.periodic * (part.sigmoid() - 0.5)).remainder_(1)
+            part.masked_fill_(circle.periodic, 0.0)
+        return position
 
     def fingerprint(self, position: Tensor) -> Tensor:
         """For each of `position` `[C, D]`, a number that changes with the prior."""
@@ -198,7 +234,7 @@ class Space:
         if self.named and hasattr(values, "keys"):
             if set(values.keys()) != set(self.sites):
                 raise ValueError(
-                    f"{argument} has the names {sorted(values.keys())}, but the parameters are "
+                    f"{argument} has the names {list(values.keys())}, but the parameters are "
                     f"{sorted(self.sites)}; give a value for each."
                 )
         elif self.named:

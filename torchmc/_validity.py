@@ -16,6 +16,7 @@ from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
+from torchmc._distributions import declares_parameters
 from torchmc._supports import base_constraint, is_plain_transformed
 
 
@@ -72,11 +73,7 @@ def _own_parameters(law: Any) -> Iterator[tuple[constraints.Constraint, Tensor]]
     # The commonest family needs no check: the logarithm of its scale gives NaN.
     if not isinstance(law, Distribution) or isinstance(law, dist.Normal) or _only_wraps(law):
         return
-    if "arg_constraints" not in vars(law) and (
-        type(law).arg_constraints is Distribution.arg_constraints
-    ):
-        return
-    for name, constraint in law.arg_constraints.items():
+    for name, constraint in law.arg_constraints.items() if declares_parameters(law) else ():
         unused = name not in vars(law) and isinstance(getattr(type(law), name, None), lazy_property)
         base = base_constraint(constraint)
         bounded = hasattr(base, "lower_bound") or hasattr(base, "upper_bound")

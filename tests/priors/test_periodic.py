@@ -107,3 +107,39 @@ def test_pyro(prior):
     )
     mcmc.run()
     check_chains(mcmc.get_samples(group_by_chain=True)["a"])
+
+
+@pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.parametrize("mode", [-3.1, math.pi])
+def test_the_mode_is_found_across_the_seam_and_on_it(prior, mode):
+    target = mc.BlackBox(lambda a: KAPPA * np.cos(a - mode).sum(), PRIORS[prior])
+    best = mc.optimize.find_map(target, init=[2.0] if prior in ("list", "cube") else 2.0)
+    assert best.converged and math.cos(best.x.item() - mode) > math.cos(1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prior", "proposal"),
+    [
+        (PRIORS["periodic"], dist.Normal(PEAK, 0.3)),
+        (mc.Periodic(0, math.tau), dist.VonMises(PEAK, 10.0)),
+        (mc.Periodic(0, math.tau), dist.Uniform(-math.pi - 0.1, math.pi + 0.1)),
+        (
+            [PRIORS["periodic"], stats.norm()],
+            dist.MultivariateNormal(torch.tensor([PEAK, 0]), torch.tensor([[0.1, 0.1], [0.1, 2]])),
+        ),
+        ([PRIORS["periodic"], stats.norm()], [stats.norm(PEAK, 0.3), stats.t(4)]),
+    ],
+)
+def test_a_proposal_is_wound_round_the_circle(prior, proposal):
+    target = mc.Target(lambda x: peak(x.reshape(len(x), -1)[:, 0]), prior)
+    draws = mc.importance_sample(target, proposal, seed=0)
+    error = draws.log_evidence - math.log(special.i0(KAPPA))
+    assert abs(error) < 4 * draws.log_evidence_error < 0.2
+
+
+def test_an_exact_conditional_is_always_accepted():
+    target = mc.Target(peak, [mc.Periodic(0, math.tau)])
+    kernel = mc.Gibbs({0: lambda values: dist.VonMises(PEAK, float(KAPPA))})
+    chains = mc.sample(target, kernel, num_chains=16, num_warmup=0, num_samples=50, seed=0)
+    assert (chains.samples[:, 1:] != chains.samples[:, :-1]).all()
+    assert 0.3 < (chains.samples > math.pi).double().mean() < 0.5

@@ -78,3 +78,28 @@ def test_another_transform_cannot_resume_a_run(tmp_path):
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("transform", "batched"),
+    [
+        (hierarchy, True),
+        (lambda u: np.array([1, 5]) * u - 2, True),
+        (lambda u: {"a": stats.beta.ppf(u[0], 2, 3), "b": u[1:] ** 2}, True),
+        (np.sort, True),
+        (lambda u: u / np.sqrt(u.sum()), False),
+        (lambda u: [math.log(u[0]), u[1]], False),
+        (lambda u: u + 1 if (u > 0.99).any() else u, False),
+    ],
+)
+def test_batches_are_used_only_where_they_give_the_same(transform, batched):
+    calls = []
+    cube = mc.UnitCube(lambda u: calls.append(u) or transform(u), 2)
+    calls.clear()
+    for count in 2, 50:
+        found, wanted = (
+            mc.importance_sample(prior, num_particles=count, seed=0).samples
+            for prior in (cube, mc.UnitCube(transform, 2, vectorized=False))
+        )
+        torch.testing.assert_close(found, wanted)
+    assert (len(calls) < 50) == batched

@@ -113,7 +113,7 @@ def test_evaluations_are_counted_and_a_seed_repeats():
         ({"method": "best"}, "method='best'"),
         ({"gradient": "exact"}, "has no gradient"),
         ({"method": "gradient", "gradient": "exact"}, "is noisy"),
-        ({"proposal": [0.0, 1.0]}, "not a Distribution"),
+        ({"proposal": [0.0, 1.0]}, "pass a distribution"),
         ({"proposal": dist.Normal(0.0, 1.0)}, "each of"),
         ({"num_particles": 10**12}, "GiB"),
     ],

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchmc._checks import unmasked
+
 # The name of outputs that are one array, not a dict.
 BARE = ""
 
@@ -57,13 +59,6 @@ def numbers(value: Any, kinds: str = "fiub") -> np.ndarray:
     if array.dtype.kind not in kinds:
         raise TypeError(reprlib.repr(value))
     return array.astype(np.float64, copy=False)
-
-
-def unmasked(value: Any) -> Any:
-    """Put NaN at masked entries, which a conversion would replace by the number beneath."""
-    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "fiub":
-        return np.ma.filled(value.astype(np.float64), math.nan)
-    return value
 
 
 def _attempt(convert: Any, otherwise: Any) -> Any:

@@ -74,14 +74,7 @@ class Model:
     def of(cls, density: Density) -> Self:
         """With coordinates that are fitted to draws from the prior, which must be proper."""
         space = density.space
-        try:
-            draws = space.sample_prior(_PRIOR_DRAWS).double()
-        except NotImplementedError as error:
-            detail = f" ({error})" if str(error) else ""
-            raise ValueError(
-                f"The search starts from the prior, which is missing or improper{detail}. "
-                f"{_PRIOR_REMEDY}"
-            ) from error
+        draws = space.sample_proper_prior(_PRIOR_DRAWS, _PRIOR_REMEDY).double()
         return cls(density, fit_coordinates(space, draws))
 
     def position(self, points: Tensor) -> Tensor:

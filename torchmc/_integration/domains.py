@@ -8,7 +8,10 @@ from torch import Tensor
 from torch import distributions as dist
 
 from torchmc._box import as_box
+from torchmc._checks import warn_caller
 from torchmc._distributions import cast_distribution, tensors_of
+from torchmc._precision import coarse_priors
+from torchmc._priors import as_distribution
 
 
 class Domain(Protocol):
@@ -65,15 +68,13 @@ class Law:
     """A distribution. Its batch and event axes together make up one point."""
 
     def __init__(self, distribution: Any) -> None:
-        if not isinstance(distribution, dist.Distribution):
-            raise TypeError(
-                f"distribution is a {type(distribution).__name__}; pass a "
-                "torch.distributions.Distribution."
-            )
-        self.distribution = distribution
+        distribution = as_distribution("distribution", distribution)
+        for message in coarse_priors({"distribution": distribution}):
+            warn_caller(message)
         tensors = [t for t in tensors_of(distribution) if t.is_floating_point()]
-        like = tensors[0] if tensors else torch.empty(0)
+        like = max(tensors, key=Tensor.element_size, default=torch.empty(0))
         self.dtype, self.device = like.dtype, like.device
+        self.distribution = cast_distribution(distribution, self.dtype, self.device)
         self.shape = distribution.batch_shape + distribution.event_shape
         # Quantiles in float32 would be infinite in the outermost cells.
         self.precise = cast_distribution(distribution, torch.float64, self.device)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from scipy.special import stdtrit
 from torch import Tensor
-from torch.distributions import Distribution
 from torch.quasirandom import SobolEngine
 
 from torchmc._box import CHUNK_SIZE, call_on_points
@@ -69,7 +68,7 @@ def integrate(
     f: Callable[[Tensor], Any],
     *,
     bounds: Any = None,
-    distribution: Distribution | None = None,
+    distribution: Any = None,
     num_points: int = 2**16,
     method: str | None = None,
     chunk_size: int = CHUNK_SIZE,
@@ -87,7 +86,7 @@ def integrate(
             it returns booleans, the result is a volume, by hit or miss, or a probability.
         bounds: `(lower, upper)`, each a number or `[n]`. Tensors set the dtype and device, which
             are otherwise float64 on the CPU. An infinite side suits an `f` with a scale near 1.
-        distribution: instead of `bounds`.
+        distribution: instead of `bounds`: one of torch or SciPy, or a list of scalar ones.
         num_points: the most evaluations. Sobol sets have a power of two as their size, so up to a
             ninth of any other number goes unused.
         method: by default `"sobol"`, unless `distribution` has no inverse CDF.

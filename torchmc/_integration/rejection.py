@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from torchmc._box import CHUNK_SIZE
-from torchmc._checks import as_float_tensor, check_int, check_memory
+from torchmc._checks import as_float_tensor, check_int, check_memory, warn_caller
 from torchmc._distributions import cast_distribution
+from torchmc._precision import coarse_priors
+from torchmc._priors import as_proposal
 from torchmc._rng import seeded
-from torchmc._space import UNNAMED, Prior, Space, Values, all_rows, by_name, sum_rows
+from torchmc._space import UNNAMED, Prior, Space, Values, by_name, sum_rows
+from torchmc._supports import within
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, as_target
 
@@ -61,8 +64,8 @@ def rejection_sample(
 
     Args:
         target: anything that `sample` takes. It need not be normalised.
-        proposal: a `Distribution`, or a dict of them, over the constrained values. By default, the
-            target's prior.
+        proposal: a distribution over the constrained values, in any form that a prior takes. By
+            default, the target's prior.
         log_bound: at least the maximum of `log target - log proposal`. With the prior as the
             proposal, that is the maximum of the log likelihood.
         num_samples: how many draws to return.
@@ -93,6 +96,8 @@ def rejection_sample(
     size = num_samples * space.dim * space.dtype.itemsize
     check_memory("The draws", 3 * size, space.device, "Lower num_samples.")
     density = Density(target, space, jacobian=False)
+    for message in coarse_priors(space.stated):
+        warn_caller(message)
 
     kept: list[Tensor] = []
     found = tried = 0
@@ -131,6 +136,7 @@ def _bind(target: Target, proposal: Prior | None) -> tuple[Space, dict[str, Any]
         if space is None or not space.has_prior:
             raise ValueError("The target has no prior to propose from; pass a proposal.")
         return space, None
+    proposal = as_proposal(proposal)
     own = Target(prior=proposal)._space()
     zeros = {
         name: torch.zeros(site.shape, dtype=own.dtype, device=own.device)
@@ -150,7 +156,7 @@ def _propose(
     """Return proposals `[count, D]` and their log ratios, or raise if one breaks the envelope."""
     space = density.space
     if laws is None:
-        position = space.sample_prior(count)
+        position = space.sample_proper_prior(count, "Pass a proposal.")
     else:
         draws = {name: law.sample((count,)) for name, law in laws.items()}
         position = space.unconstrain(draws if space.named else draws[UNNAMED])
@@ -165,8 +171,8 @@ def _propose(
     if laws is not None:
         # A map onto an interval clamps what lies outside it, where the density is zero.
         for name, site in space.sites.items():
-            if site.prior is not None and site.prior.support is not None:
-                outside = ~all_rows(site.prior.support.check(draws[name]))
+            if site.prior is not None:
+                outside = ~within(site.prior, draws[name], position.shape[:1])
                 log_target = log_target.masked_fill(outside, -math.inf)
         terms = [sum_rows(law.log_prob(draws[name])) for name, law in laws.items()]
         log_proposal = torch.stack(terms).double().sum(0)

@@ -121,6 +121,9 @@ def _by_index(key: Any, items: list[Any], whole: Space) -> tuple[list[int], Spac
     own = site.transform is identity_transform
     transform = site.transform if own else _Entries(site, index, part.batch_shape)
     entries = replace(space.sites[UNNAMED], transform=transform, prior=part, discrete=site.discrete)
+    if site.period is not None:
+        low, high = (end.flatten()[index] for end in site.period)
+        entries = replace(entries, period=(low, high))
     space.sites[UNNAMED] = entries
     return columns, space
 

@@ -15,6 +15,7 @@ from torch.distributions import (
 )
 
 from torchmc._distributions import map_tensors
+from torchmc._priors import fold, folded_log_prob
 from torchmc._space import Site, Space
 from torchmc._supports import strictly_within, support_of, within
 
@@ -35,6 +36,8 @@ def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
     A NaN position has zero density. Some inverse transforms would clamp such a value instead.
     """
     value = value.to(dtype)
+    if site.period is not None:
+        value = fold(value, site.period)
     free = site.transform.inv(value).reshape(len(value), -1)
     if site.prior is None:
         return free
@@ -109,5 +112,8 @@ class Unconstrained(Distribution):
             free = site.free(position)
             point = site.transform(free)
             jacobian = site.transform.log_abs_det_jacobian(free, point).reshape(*lead, -1).sum(-1)
-            total = total + joint_log_prob(self.parts[name], point, lead) + jacobian
+            if site.period is None:
+                total = total + joint_log_prob(self.parts[name], point, lead) + jacobian
+            else:
+                total = total + folded_log_prob(self.parts[name], point, site.period) + jacobian
         return torch.where(finite, total, -math.inf)

@@ -9,7 +9,8 @@ from torch.distributions import Distribution
 from torchmc._distributions import cast_distribution, map_tensors
 from torchmc._kernels.constrained import Unconstrained, conform
 from torchmc._kernels.metropolis import MetropolisHastings
-from torchmc._space import UNNAMED, Prior, Space
+from torchmc._priors import as_proposal, is_prior
+from torchmc._space import UNNAMED, Prior, Space, by_name
 from torchmc._state import State
 from torchmc._targets.density import Traits
 
@@ -21,7 +22,7 @@ class Independent(MetropolisHastings):
     target's support, and should have heavier tails. Draws outside the support are rejected.
 
     Args:
-        distribution: Over constrained values, like a prior: a `Distribution`, or a dict with one
+        distribution: Over constrained values, like a prior: a distribution, or a dict with one
             for each name. Each is broadcast to its parameter's shape.
 
     Example:
@@ -30,13 +31,13 @@ class Independent(MetropolisHastings):
 
     def __init__(self, distribution: Prior) -> None:
         super().__init__()
-        named = isinstance(distribution, Mapping)
-        parts = dict(distribution) if isinstance(distribution, Mapping) else {UNNAMED: distribution}
-        if not all(isinstance(part, Distribution) for part in parts.values()):
+        if callable(distribution) and not is_prior(distribution):
             raise TypeError(
                 f"distribution={distribution!r} is not a Distribution or a dict of them; for a "
                 "proposal that depends on the state use MetropolisHastings."
             )
+        distribution = as_proposal(distribution)
+        named, parts = isinstance(distribution, Mapping), by_name(distribution)
         self._named, self._parts = named, map_tensors(parts, Tensor.detach)
         self._given_distribution = self._parts if named else self._parts[UNNAMED]
         self._space: Space | None = None

@@ -28,7 +28,8 @@ def stack_dicts(starts: Any) -> Any:
 
 def first_of(starts: Any) -> tuple[Any, int]:
     """Return the first of a user's per-chain `starts`, and their number."""
-    if not (hasattr(starts, "keys") and len(starts)):
+    numbered = not all(isinstance(label, str) for label in getattr(starts, "columns", ()))
+    if numbered or not (hasattr(starts, "keys") and len(starts)):
         return _first_row(starts)
     parts = {name: _first_row(value) for name, value in dict(starts).items()}
     return {name: first for name, (first, _) in parts.items()}, next(iter(parts.values()))[1]
@@ -101,7 +102,12 @@ def _evaluate(density: Density, position: Tensor, grad: bool) -> State:
     count = len(position)
     ambiguous = count > 1 and any(count in site.shape for site in density.space.sites.values())
     batches = position.split([1, count - 1] if ambiguous else count)
-    parts = [density(batch, batch.new_ones(len(batch)), grad=grad) for batch in batches]
+    try:
+        parts = [density(batch, batch.new_ones(len(batch)), grad=grad) for batch in batches]
+    except Exception as error:
+        if density.space.hint:
+            error.add_note(density.space.hint)
+        raise
     state = map_state(lambda *rows: torch.cat(rows), *parts)
     density.raise_on_infinite()
     return state

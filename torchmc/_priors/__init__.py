@@ -1,4 +1,11 @@
-from torchmc._priors.convert import as_distribution, as_prior, is_prior
+from torchmc._priors.convert import (
+    as_distribution,
+    as_prior,
+    as_proposal,
+    check_parameters,
+    is_prior,
+)
+from torchmc._priors.folding import fold, folded_log_prob
 from torchmc._priors.periodic import Period, Periodic, Turned, off_the_seam, period_of, wrap
 from torchmc._priors.quantiles import cdf, icdf
 from torchmc._priors.unit_cube import UnitCube
@@ -10,7 +17,11 @@ __all__ = [
     "UnitCube",
     "as_distribution",
     "as_prior",
+    "as_proposal",
     "cdf",
+    "check_parameters",
+    "fold",
+    "folded_log_prob",
     "icdf",
     "is_prior",
     "off_the_seam",

@@ -4,12 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.distributions import Distribution
+from torch import Tensor
+from torch.distributions import Distribution, Uniform
 
+from torchmc._checks import warn_caller
+from torchmc._distributions import integer_parameters
 from torchmc._priors.from_scipy import FromScipy, family_of, from_scipy, is_scipy
 from torchmc._priors.stacked import Stacked
 from torchmc._priors.unit_cube import UnitCube
-from torchmc._supports import support_of
+from torchmc._supports import support_of, unwrapped
 
 _FORMS = "pass a distribution of torch or SciPy, a list of scalar ones, or a dict of those by name"
 
@@ -23,8 +26,9 @@ def as_prior(prior: Any, what: str = "prior") -> Any:
     """Return None, a `UnitCube`, a `Distribution` or a dict of the last. Messages say `what`."""
     if prior is None or isinstance(prior, UnitCube):
         return prior
-    if not isinstance(prior, Mapping):
+    if not hasattr(prior, "keys"):
         return as_distribution(f"The {what}", prior)
+    prior = dict(prior)
     for name in prior:
         if not isinstance(name, str):
             raise TypeError(
@@ -34,12 +38,22 @@ def as_prior(prior: Any, what: str = "prior") -> Any:
     return {str(k): as_distribution(f"The {what} of {k!r}", part) for k, part in prior.items()}
 
 
+def as_proposal(proposal: Any, what: str = "proposal") -> Any:
+    """Return a `Distribution` or a dict of them, from any form of a prior that has a density."""
+    if proposal is None or isinstance(proposal, UnitCube):
+        raise TypeError(f"The {what} is {proposal!r}, which has no density; {_FORMS}.")
+    return as_prior(proposal, what)
+
+
 def as_distribution(label: str, part: Any) -> Distribution:
     """Convert the prior of one parameter, which messages call `label`."""
     if isinstance(part, Distribution):
+        check_parameters(label, part)
         return part
     if is_scipy(part):
         return from_scipy(label, part)
+    if isinstance(part, np.ndarray) and part.ndim == 1:
+        part = part.tolist()
     if isinstance(part, list | tuple) and part:
         return _stack(label, part)
     if isinstance(part, UnitCube):
@@ -49,6 +63,23 @@ def as_distribution(label: str, part: Any) -> Distribution:
     hint = " For a transform of the unit cube, pass UnitCube(transform, dim)." * callable(part)
     kind = "empty" if isinstance(part, list | tuple) else f"a {type(part).__name__}"
     raise TypeError(f"{label} is {kind}; {_FORMS}.{hint}")
+
+
+def check_parameters(label: str, law: Distribution) -> None:
+    """Refuse an infinite width, and warn of parameters that torch may have cut to integers."""
+    core = unwrapped(law)
+    width = core.high - core.low if isinstance(core, Uniform) else vars(core).get("scale")
+    if isinstance(width, Tensor) and not width.is_meta and width.isinf().any():
+        raise ValueError(
+            f"{label} is improper: a {type(core).__name__} of infinite width. Give it a finite "
+            "one; or, for `sample` alone, use pyro.distributions.ImproperUniform."
+        )
+    for group in integer_parameters(law):
+        if len(group) > 1 and any(not any(tensor.stride()) for tensor in group):
+            warn_caller(
+                f"{label} has integer tensors as parameters: {law}. torch cuts a Python float "
+                "beside an integer tensor to a whole number, so make the tensors floats."
+            )
 
 
 def _stack(label: str, given: Sequence[Any]) -> Distribution:

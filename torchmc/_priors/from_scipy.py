@@ -83,13 +83,13 @@ class FromScipy(Elementwise):
     def __init__(self, law: Any, label: str = "The distribution") -> None:
         self.law = law
         self._inverse = "ppf" if hasattr(law, "ppf") else "icdf"
-        self.lower, self.upper = torch.broadcast_tensors(*map(_tensor, law.support()))
         with np.errstate(all="ignore"):
+            self.lower, self.upper = torch.broadcast_tensors(*map(_tensor, law.support()))
             median = _tensor(getattr(law, self._inverse)(0.5))
-        if (self.lower + median).isnan().any():
+        if (self.lower.isnan() | ~median.isfinite()).any():
             raise ValueError(
                 f"{label} has parameters that SciPy does not allow, such as a scale that is not "
-                f"positive: {family_of(law)[1] or law}."
+                f"positive, or is improper: {family_of(law)[1] or law}."
             )
         super().__init__(median.shape, median)
         # New-style distributions have both `pdf` and `pmf`; at an atom the first is infinite.
@@ -126,7 +126,7 @@ class FromScipy(Elementwise):
         log_prob = self._call("logpdf", points)
         self.constant = torch.zeros_like(points[0])
         self.constant = (log_prob - self._formula("log_density", points))[2]
-        checks = {
+        checks: dict[str, tuple[Tensor, Tensor, Any]] = {
             "log_density": (points, log_prob, 1.0),
             "cdf": (points, self._call("cdf", points), 1.0),
             "icdf": (probes, points, self.spread),

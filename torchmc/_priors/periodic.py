@@ -109,13 +109,16 @@ class Turned(Transform):
         low, high = (end.to(device, dtype) for end in period)
         self.periodic, self.low, self.high = ~low.isnan(), low.nan_to_num(0.0), high.nan_to_num(1.0)
         self.offset = torch.zeros_like(low)
+        self.nudge = (self.low.nextafter(self.high) - self.low).clamp_min(torch.finfo(dtype).tiny)
 
     def _turn(self, value: Tensor, turns: Tensor) -> Tensor:
         turned = wrap(value + turns * (self.high - self.low), self.low, self.high)
         return torch.where(self.periodic, turned, value).to(value.dtype)
 
     def _call(self, x: Tensor) -> Tensor:
-        return self._turn(self.base(x), self.offset)
+        value = self._turn(self.base(x), self.offset)
+        # A value on a bound counts as out of the support, but `low` is a point like any other.
+        return value + (self.periodic & (value == self.low)) * self.nudge.to(value.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self.base.inv(self._turn(y, -self.offset))

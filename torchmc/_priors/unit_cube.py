@@ -1,6 +1,8 @@
 """A prior in the form that nested samplers take."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from torchmc._checks import as_float_tensor, check_int
 
 _BISECTIONS = 60
+_PROBES = 64
 # Normal scores beyond this are 0 or 1 in float64.
 _REACH = 8.2
 
@@ -23,7 +26,9 @@ class UnitCube:
             numbers and arrays. It may change its argument.
         dim: The number of parameters; or their names, which turn the vector into a dict.
         periodic: The positions, or names, of parameters whose two ends are one point.
-        vectorized: Whether `transform` takes `[N, dim]`, and returns values that lead with N.
+        vectorized: Whether `transform` takes `[N, dim]`, and returns values that lead with N. By
+            default it is tried on a batch, as `[N, dim]` and as `[dim, N]`, and is given batches
+            from then on if that agrees with calling it point by point.
 
     Example:
         >>> def transform(u):
@@ -37,11 +42,13 @@ class UnitCube:
         dim: int | Sequence[str],
         *,
         periodic: Iterable[int | str] = (),
-        vectorized: bool = False,
+        vectorized: bool | None = None,
     ) -> None:
         if not callable(transform):
             raise TypeError(f"transform={transform!r} is not callable; pass a function.")
-        self._transform, self._vectorized = transform, bool(vectorized)
+        self._transform = transform
+        # The axis along which `transform` takes and returns many points, if it can.
+        self._batch_axis = 0 if vectorized else None
         self._names = _check_names(dim) if isinstance(dim, Iterable) else None
         self._dim = check_int("dim", dim) if self._names is None else len(self._names)
         self._named, first = self._call(np.full((1, self._dim), 0.5))
@@ -50,6 +57,23 @@ class UnitCube:
         if not np.isfinite(centre).all():
             raise ValueError(f"transform returned {centre[0].tolist()} at the cube's centre.")
         self._periodic = self._positions(periodic)
+        if vectorized is None:
+            self._try_batches()
+
+    def _try_batches(self) -> None:
+        """Most transforms work on a batch as they stand, and are then a hundred times quicker."""
+        # Tails too, where a transform may branch. The batch is never square.
+        shape = _PROBES + (self._dim == _PROBES - 1), self._dim
+        scores = np.random.default_rng(0).logistic(scale=2.0, size=shape)
+        unit = 1 / (1 + np.exp(-scores))
+        with warnings.catch_warnings(action="ignore"):
+            wanted = self._forward(unit)
+            for self._batch_axis in (0, -1):
+                with suppress(Exception):
+                    found = np.concatenate([self._forward(unit[:1]), self._forward(unit[1:])])
+                    if np.allclose(found, wanted, rtol=1e-12, atol=0, equal_nan=True):
+                        return
+        self._batch_axis = None
 
     def _positions(self, periodic: Any) -> list[int]:
         owners = [k for k, shape in self._shapes.items() for _ in range(int(np.prod(shape)))]
@@ -70,13 +94,17 @@ class UnitCube:
 
     def _call(self, unit: np.ndarray) -> tuple[bool, dict[str, np.ndarray]]:
         """Whether the results have names, and each of them with a row for each of `unit`."""
+        axis = self._batch_axis
         try:
-            given = [unit.copy()] if self._vectorized else unit.copy()
+            given = unit.copy() if axis is None else [np.moveaxis(unit, 0, axis).copy()]
             results = [_copied(self._transform(part)) for part in given]
         except Exception as error:
             error.add_note(f"The prior's transform was given dim={self._dim} numbers in (0, 1).")
             raise
-        gather: Any = np.concatenate if self._vectorized else np.stack
+
+        def gather(parts: list[np.ndarray]) -> np.ndarray:
+            return np.stack(parts) if axis is None else np.moveaxis(parts[0], axis, 0)
+
         if isinstance(results[0], dict):
             return True, {key: gather([result[key] for result in results]) for key in results[0]}
         values = self._join({"x": gather(results)})
@@ -143,6 +171,8 @@ def _copied(result: Any) -> Any:
         raise TypeError("transform returned None; it must return the parameters.")
     if isinstance(result, Mapping):
         return {str(key): _copied(part) for key, part in result.items()}
+    if type(result) is np.ndarray and result.dtype == np.float64:
+        return result.copy()
     return as_float_tensor("The result of transform", result).double().numpy(force=True).copy()
 
 

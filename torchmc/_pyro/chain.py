@@ -1,6 +1,7 @@
 """One chain under Pyro's driver."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.sampler import Sampler
 from torchmc._mcmc.start import start_at
+from torchmc._precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior, coarse_priors
 from torchmc._pyro.density import PointDensity
 from torchmc._pyro.survey import Start
 from torchmc._pyro.walk import QuickWalk
+from torchmc._space import by_name
 from torchmc._state import State
 
 _START_TRIES = 100
@@ -33,6 +36,7 @@ class Chain:
         self.sampler = Sampler(kernel, density, self.state, num_warmup=num_warmup)
         self._walk = QuickWalk(self.sampler, density) if QuickWalk.suits(self.sampler) else None
         self.divergences: list[int] = []
+        self._recent: deque[Tensor] = deque(maxlen=NUM_DRAWS)
         self.num_steps = self.num_accepted = self.longest_stay = self._stay = 0
         dtypes = {latent.dtype for latent in self.space.layout.latents.values()}
         self._dtype = torch.float64 if torch.float64 in dtypes else torch.float32
@@ -96,10 +100,21 @@ class Chain:
         self.num_steps += 1
         self.num_accepted += accepted
         if not warming_up:
+            if accepted:
+                self._recent.append(self.state.position)
             self._stay = 0 if accepted else self._stay + 1
             self.longest_stay = max(self.longest_stay, self._stay)
         elif not self.sampler.warming_up:
             self.num_steps = self.num_accepted = 0
+
+    @torch.no_grad()
+    def precision_warnings(self) -> list[str]:
+        """A message if float32 is too coarse for a prior, or for the latest draws."""
+        space = self.space
+        messages = coarse_priors(space.stated)
+        if messages or len(self._recent) < FEWEST_POINTS:
+            return messages
+        return coarse_posterior(space, by_name(space.constrain(torch.cat(list(self._recent)))))
 
     @property
     def acceptance_rate(self) -> float:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from pyro.distributions import Delta, Unit
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
-from torchmc._distributions import map_tensors
+from torchmc._checks import unmasked
+from torchmc._distributions import integer_parameters, map_tensors
 from torchmc._pyro.enumeration import Enumerate, sum_out
 from torchmc._pyro.sites import (
     Latent,
@@ -43,7 +45,8 @@ class Layout:
         reads: Whether latent values reach Python or NumPy.
         cuts: Whether latent values leave autograd's sight.
         improper: The sites from whose prior one cannot draw.
-        validating: The sites whose distribution was made with validation on, outside the model.
+        copied: The sites whose distribution is replaced by a copy: it was made with validation on,
+            outside the model, or has integers for real parameters.
         checked: The observed sites whose data lie within their bounds wherever the chain is.
         guarded: The sites whose distribution may be given parameters that it does not allow.
     """
@@ -54,7 +57,7 @@ class Layout:
     reads: bool = False
     cuts: bool = False
     improper: list[str] = field(default_factory=list)
-    validating: set[str] = field(default_factory=set)
+    copied: set[str] = field(default_factory=set)
     checked: set[str] = field(default_factory=set)
     guarded: set[str] = field(default_factory=set)
 
@@ -131,8 +134,8 @@ class Run(Messenger):
         if name in self._sites:
             raise ValueError(f"The model has two sites named {name!r}; give each its own name.")
         self._sites[name] = msg
-        if self._validates(msg):
-            fn = msg["fn"] = map_tensors(fn, lambda tensor: tensor, validate=False)
+        if self._needs_copy(msg):
+            fn = msg["fn"] = _usable(fn)
         if msg["value"] is None:
             self._supply(msg)
         elif "_enumerate_dim" in msg["infer"]:
@@ -140,8 +143,8 @@ class Run(Messenger):
         elif self.scored:
             self._observe(msg)
 
-    def _validates(self, site: Message) -> bool:
-        return site["name"] in self.layout.validating
+    def _needs_copy(self, site: Message) -> bool:
+        return site["name"] in self.layout.copied
 
     def _supply(self, site: Message) -> None:
         name, fn = site["name"], site["fn"]
@@ -215,7 +218,7 @@ class Run(Messenger):
 
     def _observe(self, site: Message) -> None:
         if not isinstance(site["value"], Tensor):
-            site["value"] = torch.as_tensor(site["value"])
+            site["value"] = torch.as_tensor(unmasked(site["value"]))
         log_prob = self._score(site, check=site["name"] not in self.layout.checked)
         if isinstance(unwrap(site["fn"]), Unit):  # a factor may be a buffer that the model reuses
             log_prob = log_prob.clone()
@@ -248,6 +251,11 @@ class Run(Messenger):
 def replay(free: Mapping[str, Tensor]) -> Choose:
     """Give each site its entry of `free`."""
     return lambda site, _: free[site["name"]]
+
+
+def _usable(fn: Any) -> Any:
+    whole = {id(tensor) for group in integer_parameters(fn) for tensor in group}
+    return map_tensors(fn, lambda t: t * 1.0 if id(t) in whole else t, validate=False)
 
 
 def _total(terms: list[Tensor], like: Tensor) -> Tensor:

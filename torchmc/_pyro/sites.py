@@ -34,6 +34,7 @@ class Latent:
             only those of the first run.
         overstated: Whether the declared support may be larger than the true one.
         period: The two ends, if the site is periodic.
+        stated: Its prior, if that depends on no other site.
     """
 
     shape: torch.Size
@@ -44,6 +45,7 @@ class Latent:
     moving: bool = False
     overstated: bool = False
     period: Period | None = None
+    stated: dist.Distribution | None = None
 
     @property
     def free_shape(self) -> torch.Size:

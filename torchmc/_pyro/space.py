@@ -66,6 +66,7 @@ class ModelSpace(Space):
             dtype=torch.float64 if torch.float64 in dtypes else torch.float32,
             device=next((d for d in devices if d.type != "cpu"), devices[0]),
         )
+        self.stated = {k: s.stated for k, s in latents.items() if s.stated is not None}
         self.first = self.join(survey.free)
         self.moving = [name for name, latent in latents.items() if latent.moving]
         self.unmapped = [*self.moving, *self.periods]

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from torchmc._checks import as_float_tensor
-from torchmc._distributions import map_tensors, tensors_of
-from torchmc._priors import Turned, off_the_seam, period_of
+from torchmc._distributions import integer_parameters, map_tensors, tensors_of
+from torchmc._priors import Turned, check_parameters, off_the_seam, period_of
 from torchmc._pyro.run import Layout, Run
 from torchmc._pyro.sites import (
     Latent,
@@ -155,20 +155,26 @@ class Survey(Run):
         self.watch.mark(free)
         return free
 
-    def _validates(self, site: Message) -> bool:
-        fn = site["fn"]
+    def _needs_copy(self, site: Message) -> bool:
+        name, fn = site["name"], site["fn"]
+        if site["value"] is None and isinstance(fn, Distribution):
+            with self.watch.paused():
+                check_parameters(f"The prior of {name!r}", fn)
+            if integer_parameters(fn):
+                self.layout.copied.add(name)
         while fn is not None and not getattr(fn, "_validate_args", False):
             fn = getattr(fn, "base_dist", None)
         if fn is not None:
-            self.layout.validating.add(site["name"])
-        return fn is not None
+            self.layout.copied.add(name)
+        return name in self.layout.copied
 
     def _supply(self, site: Message) -> None:
         name, fn = site["name"], site["fn"]
         if not isinstance(fn, Distribution):
             raise TypeError(
                 f"The site {name!r} samples from a {type(fn).__name__}, which has no support and "
-                "density. Use a distribution; or, for noise, draw it inside poutine.block()."
+                "density. Use one of Pyro's distributions; or, for noise, draw it inside "
+                "poutine.block()."
             )
         if isinstance(unwrap(fn), Delta):
             return
@@ -212,12 +218,16 @@ class Survey(Run):
         period = None if moving else period_of(unwrap(fn), shape)
         if period is not None:
             transform = Turned(transform, period, dtype, device)
-        return Latent(shape, dtype, device, support, transform, moving, overstated, period)
+        fixed = not (self.watch.reads or self.watch.is_derived(tensors_of(fn)))
+        stated = map_tensors(fn, Tensor.detach) if fixed else None
+        return Latent(shape, dtype, device, support, transform, moving, overstated, period, stated)
 
     def _observe(self, site: Message) -> None:
         super()._observe(site)
         with self.watch.paused():
             fn, value = site["fn"], site["value"]
+            if not (self.watch.reads or self.watch.is_derived(value)):
+                _check_complete(site, self.terms[-1][1])
             # Whatever may depend on the latent values must be checked at each point.
             if self.watch.reads or is_plain_transformed(unwrap(fn)):
                 return
@@ -233,6 +243,16 @@ class Survey(Run):
                         f"{fn.support}."
                     )
             self.layout.checked.add(site["name"])
+
+
+def _check_complete(site: Message, log_prob: Tensor) -> None:
+    value = site["value"]
+    # Under a mask, and for some of Pyro's distributions, NaN in the data does no harm.
+    if not value.is_meta and value.isnan().any() and log_prob.isnan().any():
+        raise ValueError(
+            f"The data of the site {site['name']!r} have {int(value.isnan().sum())} values that "
+            "are NaN or masked. Drop them, or leave them out with poutine.mask."
+        )
 
 
 def _check_declared(site: Message) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchmc._results.summary import distinct
 from torchmc._space import Values, by_name
 
 
@@ -33,9 +34,20 @@ def to_arviz(samples: Values, stats: Mapping[str, Tensor], attrs: Mapping[str, A
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {_legal(name): value.detach().cpu().numpy().copy() for name, value in tensors.items()}
+    arrays = (value.detach().cpu().numpy().copy() for value in tensors.values())
+    return dict(zip(_legal_names(tensors), arrays, strict=True))
 
 
-def _legal(name: str) -> str:
-    # xarray silently drops a variable that is named like an axis, and reads a slash as a path.
-    return f"{name}_" if name in ("chain", "draw") else name.replace("/", ".")
+def _legal_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    """xarray silently drops a variable that is named like an axis, and reads a slash as a path."""
+    reserved = {"chain", "draw"}
+    while True:
+        names = distinct(tensors, [name.replace("/", ".") for name in tensors], reserved)
+        axes = {
+            f"{name}_dim_{axis}"
+            for name, value in zip(names, tensors.values(), strict=True)
+            for axis in range(value.ndim - 2)
+        }
+        if axes.isdisjoint(names):
+            return names
+        reserved |= axes

@@ -3,7 +3,7 @@
 import html
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,24 @@ def flatten(samples: Values, num_leading: int) -> tuple[list[str], Tensor]:
         labels += [f"{name}{list(index)}" if index else name for index in indices]
         parts.append(value.detach().cpu().double().reshape(*lead, shape.numel()))
     return labels, torch.cat(parts, -1)
+
+
+def distinct(
+    given: Iterable[str], wanted: Sequence[str], reserved: Iterable[str] = ()
+) -> list[str]:
+    """The `wanted` names, with underscores added where they clash. Unchanged ones come first."""
+    names, taken = list(wanted), set(reserved)
+    changed = [old != new for old, new in zip(given, wanted, strict=True)]
+    clashing = []
+    for index in sorted(range(len(names)), key=changed.__getitem__):
+        if names[index] in taken:
+            clashing.append(index)
+        taken.add(names[index])
+    for index in clashing:
+        while names[index] in taken:
+            names[index] += "_"
+        taken.add(names[index])
+    return names
 
 
 def weighted_mean(values: Any, weights: Tensor) -> Values:
@@ -77,7 +95,7 @@ class Summary(Mapping[str, dict[str, float]]):
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         self._rows = {
             label: dict(zip(columns, row, strict=True))
-            for label, row in zip(labels, rows, strict=True)
+            for label, row in zip(distinct(labels, labels), rows, strict=True)
         }
 
     def __getitem__(self, label: str) -> dict[str, float]:

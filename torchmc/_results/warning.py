@@ -1,10 +1,13 @@
 """Warnings about a result that do not depend on the driver."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchmc._precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior
+from torchmc._space import Space, by_name
 from torchmc._targets.density import Density
 
 _MAX_ROUNDING = 0.1
@@ -46,3 +49,18 @@ def rounding_warnings(log_likelihood: Tensor) -> Iterator[str]:
             + ("Compute the target in float64, or drop" if single else "Drop")
             + " its large constant terms."
         )
+
+
+def coarse_result(space: Space, result: Any) -> list[str]:
+    """A message if float32 has shaped the draws of chains or particles."""
+    chained = hasattr(result, "accepted")
+    weights = (torch.ones_like(result.log_prob) if chained else result.weights).flatten().double()
+    # Chains that are stuck, or a few heavy particles, have no spread for other reasons.
+    if len(weights) < FEWEST_POINTS or (chained and not result.accepted.any()):
+        return []
+    levels = (torch.arange(NUM_DRAWS).to(weights) + 0.5) / NUM_DRAWS * weights.sum()
+    rows = torch.searchsorted(weights.cumsum(0), levels).clamp_max(len(weights) - 1)
+    if len(rows.unique()) < FEWEST_POINTS:
+        return []
+    draws = by_name(result.samples).items()
+    return coarse_posterior(space, {k: v.flatten(0, int(chained))[rows] for k, v in draws})

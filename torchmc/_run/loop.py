@@ -5,7 +5,8 @@ import warnings
 from contextlib import ExitStack
 from typing import Any, Self
 
-from torchmc._results.warning import SamplingWarning
+from torchmc._precision import coarse_priors
+from torchmc._results.warning import SamplingWarning, coarse_result
 from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
 from torchmc._run.budget import Budget
 from torchmc._run.interrupts import saving_on_error
@@ -54,6 +55,7 @@ class Loop:
         self._held = ExitStack()
         self._identity: dict[str, Any] = {}
         self._marked: dict[str, Any] | None = None
+        self._coarse: list[str] = []
 
     def __enter__(self) -> Self:
         self.file = self._held.enter_context(self._opening)
@@ -70,6 +72,10 @@ class Loop:
         """
         self._held.callback(job.density.target._release)
         self._identity = job.identity() | ({} if self.seed is None else {"seed": self.seed})
+        # Said at once, so that no evaluation is spent on a prior that was not meant.
+        self._coarse = coarse_priors(job.density.space.stated)
+        for message in self._coarse:
+            warnings.warn(message, SamplingWarning, stacklevel=3)
         # The saved streams replace the seeded ones; the caller's are to be left alone either way.
         with seeded(self.seed if self.saved is None else 0, job.density.space.device):
             if self.saved is not None:
@@ -84,7 +90,8 @@ class Loop:
                 self._attach_result(job, error)
                 raise
         for message in result.warnings:
-            warnings.warn(message, SamplingWarning, stacklevel=3)
+            if message not in self._coarse:
+                warnings.warn(message, SamplingWarning, stacklevel=3)
         return result
 
     def _resume(self, job: Job[Any], saved: dict[str, Any]) -> None:
@@ -126,6 +133,7 @@ class Loop:
         result = job.result(contents)
         if not job.finished:
             result.warnings.insert(0, self._out_of_time(job))
+        result.warnings.extend(self._coarse or coarse_result(job.density.space, result))
         result.warnings.extend(job.doubts(result))
         contents["result"]["warnings"] = result.warnings
         self._save(contents)

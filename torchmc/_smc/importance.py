@@ -11,7 +11,8 @@ from torch.distributions import Distribution
 
 from torchmc._checks import check_choice, check_int, check_memory
 from torchmc._distributions import cast_distribution, tensors_of
-from torchmc._kernels.constrained import conform
+from torchmc._kernels.constrained import Unconstrained, conform
+from torchmc._priors import as_proposal
 from torchmc._results.particles import KIND, Particles, make_result
 from torchmc._results.warning import nan_warnings, rounding_warnings
 from torchmc._run import Job, Loop, Status
@@ -28,7 +29,6 @@ from torchmc._space import UNNAMED, Prior, Space
 from torchmc._storage.files import PathLike
 from torchmc._storage.identity import identify
 from torchmc._storage.options import describe
-from torchmc._supports import support_of
 from torchmc._targets.density import Density
 from torchmc._targets.target import NoPriorError, Target, as_target
 from torchmc._weights import effective_size, log_mean_exp, pareto_k
@@ -60,8 +60,8 @@ def importance_sample(
 
     Args:
         target: As in `sample`. It needs a proper prior only if there is no `proposal`.
-        proposal: A `Distribution` over constrained values, or a dict of them; the prior by
-            default. It should be wider than the target.
+        proposal: A distribution over constrained values, in any form that a prior takes; the
+            prior by default. It should be wider than the target.
         num_particles: How many draws to return.
         method: "plain" draws from `proposal`. "gradient" and "hamiltonian" start from it and
             learn a better one over some generations, whose draws are not returned. The first
@@ -94,6 +94,7 @@ def importance_sample(
     num_steps = check_int("num_steps", num_steps)
     if num_generations is not None:
         num_generations = check_int("num_generations", num_generations)
+    proposal = None if proposal is None else as_proposal(proposal)
     space = prior_space(target) if proposal is None else _proposal_space(target, proposal)
     size = 8 * 8 * count * (space.dim + 2)
     check_memory(f"num_particles={count:,}", size, space.device, "Use fewer particles.")
@@ -232,9 +233,7 @@ class Importance(Job[Particles]):
 def _proposal_space(target: Target, proposal: Any) -> Space:
     """The target's parameters; if it has no prior, they are shaped like the proposal's draws."""
     named = isinstance(proposal, Mapping)
-    parts = dict(proposal) if named else {UNNAMED: proposal}
-    if not all(isinstance(part, Distribution) for part in parts.values()):
-        raise TypeError(f"proposal={proposal!r} is not a Distribution or a dict of them.")
+    parts = proposal if named else {UNNAMED: proposal}
     try:
         return prior_space(target)
     except NoPriorError:
@@ -288,10 +287,9 @@ def _misses_support(parts: Mapping[str, Distribution], space: Space) -> bool:
         position = space.sample_prior(200)
     except NotImplementedError:
         return False
-    for name, site in space.sites.items():
-        if not support_of(parts[name]).check(site.transform(site.free(position))).all():
-            return True
-    return False
+    position = position[position.isfinite().all(1)]
+    proposal = Unconstrained(parts, space, len(position), batched=False)
+    return bool(len(position) and (proposal.log_prob(position) == -math.inf).any())
 
 
 def _weight_warnings(count: int, ess: float, shape: float | None) -> Iterator[str]:

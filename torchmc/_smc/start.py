@@ -31,17 +31,7 @@ def prior_space(target: Target) -> Space:
 
 def draw_prior(space: Space, count: int) -> Tensor:
     """`[count, D]` draws from the prior, which must exist and be proper."""
-    try:
-        for name, site in space.sites.items():
-            # Pyro's `mask(False)` can be sampled, but has a flat density.
-            if getattr(site.prior, "_mask", True) is False:
-                raise NotImplementedError(f"{name!r} is masked")
-        return space.sample_prior(count)
-    except NotImplementedError as error:
-        detail = f" ({error})" if str(error) else ""
-        raise ValueError(
-            f"Particles start from the prior, which is missing or improper{detail}. {_REMEDY}"
-        ) from error
+    return space.sample_proper_prior(count, _REMEDY)
 
 
 def check_weights(density: Density, state: State, log_weights: Tensor, when: str) -> None:

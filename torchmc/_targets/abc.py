@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmc._checks import as_float_tensor, check_int
+from torchmc._checks import as_float_tensor, check_int, unmasked
 from torchmc._evaluations.archive import Archive
-from torchmc._evaluations.layout import unmasked
 from torchmc._space import Prior, Values
 from torchmc._storage.files import PathLike
 from torchmc._targets.blackbox import BlackBox

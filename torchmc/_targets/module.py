@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Normal
+from torch.distributions import Normal
 from torch.func import functional_call
 
 from torchmc._checks import as_float_tensor
+from torchmc._priors import as_proposal
 from torchmc._space import Prior, sum_rows
 from torchmc._targets.target import Target
 
@@ -60,6 +61,7 @@ class ModuleTarget(Target):
         }
         if not shapes:
             raise ValueError("The module has no parameter that requires gradients.")
+        prior = None if prior is None else as_proposal(prior, "prior")
         given = dict(prior) if isinstance(prior, Mapping) else {}
         for name in given.keys() - shapes.keys():
             if not str(name).isidentifier():
@@ -144,8 +146,6 @@ def _checked(terms: Any, output: Any) -> Tensor:
 
 
 def _expanded(name: str, prior: Any, shape: torch.Size) -> Any:
-    if not isinstance(prior, Distribution):
-        return prior  # `Target` refuses it by name
     batch = shape[: len(shape) - len(prior.event_shape)]
     try:
         if (

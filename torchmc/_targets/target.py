@@ -70,6 +70,7 @@ class Target(nn.Module):
         self.noisy = bool(noisy)
         # Records what `.to()` asked for, since a function has no tensors that would show it.
         self._moved = torch.empty(0, dtype=_UNSET)
+        self._cast: tuple[Any, Any] = None, None
 
     def forward(self, values: Any) -> Tensor:
         """Return the log likelihood `[C]` of constrained `values` `[C, ...]`."""
@@ -83,8 +84,14 @@ class Target(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._moved = fn(self._moved)
         if not isinstance(self.prior, nn.Module):
-            self.prior = map_tensors(self.prior, fn)
+            stated, self.prior = self._stated_prior(), map_tensors(self.prior, fn)
+            self._cast = self.prior, stated
         return super()._apply(fn, recurse)
+
+    def _stated_prior(self) -> Any:
+        """The prior before any `.to()`, which cannot bring back digits that float32 has lost."""
+        cast, stated = self._cast
+        return stated if cast is self.prior else self.prior
 
     def _placement(self, init: Any = None) -> tuple[torch.dtype, torch.device]:
         """The dtype and device of a run: the module's own, else those of the prior and `init`."""
@@ -113,9 +120,23 @@ class Target(nn.Module):
         named = isinstance(source, Mapping)
         parts = dict(source) if named else {UNNAMED: source}
         if self.prior is None:
+            if not all(isinstance(name, str) for name in parts):
+                raise TypeError(
+                    f"The start has the keys {list(parts)}, but names must be strings. For "
+                    "parameters without names, pass a list."
+                )
             parts = {name: as_float_tensor("init", value).shape for name, value in parts.items()}
         dtype, device = self._placement(init)
-        return Space(parts, named=named, dtype=dtype, device=device)
+        space = Space(parts, named=named, dtype=dtype, device=device)
+        if self.prior is not None:
+            stated = self._stated_prior()
+            space.stated = dict(stated) if named else {UNNAMED: stated}
+        if not named and hasattr(init, "to_dict"):
+            space.hint = (
+                "`init` is a pandas Series, which is read as one vector unless the prior is a "
+                "dict. For parameters by name, pass init.to_dict()."
+            )
+        return space
 
     def _num_workers(self) -> int:
         """How many evaluations run at once."""

@@ -71,8 +71,6 @@ def _column_names(inputs: Any) -> list[Hashable]:
 
 
 def _read_table(inputs: Any) -> Tensor:
-    if hasattr(inputs, "isna"):  # pandas' own missing value does not convert to a float
-        inputs = inputs.astype(object).mask(inputs.isna(), np.nan)
     table = as_float_tensor("inputs", inputs)
     if table.ndim not in (1, 2) or table.numel() == 0:
         raise ValueError(
@@ -91,12 +89,14 @@ def _read_table(inputs: Any) -> Tensor:
 
 
 def _read_labels(labels: Any, count: int) -> tuple[tuple[Any, Any], Tensor]:
-    array = np.array(labels.tolist() if isinstance(labels, Tensor) else labels, dtype=object)
+    # As a list, a masked array has None for what it hides.
+    listed = labels.tolist() if isinstance(labels, Tensor | np.ma.MaskedArray) else labels
+    array = np.array(listed, dtype=object)
     if array.shape not in ((count,), (count, 1)):
         raise ValueError(
             f"labels has shape {list(array.shape)}; expected [{count}], one for each row of inputs."
         )
-    items = [item.item() if hasattr(item, "item") else item for item in array.flat]
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in array.flat]
     for row, item in enumerate(items):
         if _is_missing(item):
             raise ValueError(f"labels has a missing value in row {row}. Drop the rows without one.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc._box import as_box
-from torchmc._checks import as_float_tensor
+from torchmc._checks import as_float_tensor, unmasked
 from torchmc._results.draws import read_weighted
 from torchmc._space import by_name
 from torchmc.optimize._minimize import minimize
@@ -93,7 +93,7 @@ def decide(
     like = next((v for v in by_name(values).values() if v.is_floating_point()), weights)
 
     def table(x: Tensor) -> Tensor:
-        out = torch.as_tensor(utility(x[:, None], values))
+        out = torch.as_tensor(unmasked(utility(x[:, None], values)))
         if out.shape != (len(x), len(weights)):
             raise ValueError(
                 f"utility returned shape {list(out.shape)} for decisions of shape "
@@ -121,6 +121,8 @@ def decide(
             )
         x, status = choices[utilities.argmax()], "converged"
     else:
+        if init is None and bounds is not None:
+            bounds = as_box(bounds, finite=True)
         starts = _starts(init, bounds).to(like)
         best = minimize(
             lambda x: -expected(x), starts, eq=eq, ineq=ineq, bounds=bounds, method=method
@@ -146,11 +148,10 @@ def decide(
     )
 
 
-def _starts(init: Any, bounds: Any) -> Tensor:
+def _starts(init: Any, box: Any) -> Tensor:
     if init is not None:
         return as_float_tensor("init", init)
-    if bounds is None:
+    if box is None:
         raise ValueError("The decisions are unknown; pass choices, init or finite bounds.")
-    box = as_box(bounds, finite=True)
     grid = torch.quasirandom.SobolEngine(len(box.lower)).draw(_NUM_STARTS)
     return box.from_unit(grid + 0.5 / _NUM_STARTS)

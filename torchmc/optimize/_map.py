@@ -1,16 +1,19 @@
 """The mode of a posterior."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int
+from torchmc._checks import check_int, warn_caller
 from torchmc._mcmc.start import start_at, start_from_prior
+from torchmc._precision import coarse_priors
 from torchmc._rng import seeded
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
+from torchmc.optimize._circles import descend_in
 from torchmc.optimize._minimize import find_minimum
 from torchmc.optimize._result import Optimum
 
@@ -65,6 +68,8 @@ def find_map(
         "num_starts", (8 if init is None else 1) if num_starts is None else num_starts
     )
     density = Density(target, space, jacobian=False)
+    for message in coarse_priors(space.stated):
+        warn_caller(message)
 
     def objective(position: Tensor) -> Tensor:
         terms = density._terms(position)
@@ -82,15 +87,15 @@ def find_map(
                 # Every draw of a vague prior can lie so far out that the density is flat there.
                 drawn[0] = 0
             starts.append(drawn)
-        best = find_minimum(
+        descend = partial(
+            find_minimum,
             objective,
-            torch.cat(starts),
             method=method,
             tolerance=tolerance,
             max_iterations=max_iterations,
             autograd=target._differentiable,
             # On a log scale, a long trial step means values at which a solver may never return.
             cautious=True,
-        ).best()
-    spent = best.num_evaluations + density.tally.num_evaluations
-    return replace(best, x=space.constrain(best.x), num_evaluations=spent)
+        )
+        best = descend_in(space, descend, torch.cat(starts))
+    return replace(best, num_evaluations=best.num_evaluations + density.tally.num_evaluations)

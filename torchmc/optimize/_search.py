@@ -74,7 +74,7 @@ class Search:
         )
         if not self.polish or value == -math.inf:
             return best
-        local = partial(minimize, self.f, bounds=(self.box.lower, self.box.upper))
+        local = partial(minimize, self.f, bounds=self.box)
         polished = local(self.points, method=None if self.polish is True else self.polish).best()
         return replace(
             polished,
