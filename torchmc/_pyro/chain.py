@@ -3,6 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,18 +30,15 @@ class Chain:
     """
 
     @torch.no_grad()
-    def __init__(
-        self, density: PointDensity, kernel: Kernel, start: Start, num_warmup: int
-    ) -> None:
+    def __init__(self, density: Any, kernel: Kernel, start: Start, num_warmup: int) -> None:
         self.density, self.space = density, density.space
         self.state = self._start(start, kernel.needs_grad)
         self.sampler = Sampler(kernel, density, self.state, num_warmup=num_warmup)
-        self._walk = QuickWalk(self.sampler, density) if QuickWalk.suits(self.sampler) else None
+        quick = isinstance(density, PointDensity) and QuickWalk.suits(self.sampler)
+        self._walk = QuickWalk(self.sampler, density) if quick else None
         self.divergences: list[int] = []
         self._recent: deque[Tensor] = deque(maxlen=NUM_DRAWS)
         self.num_steps = self.num_accepted = self.longest_stay = self._stay = 0
-        dtypes = {latent.dtype for latent in self.space.layout.latents.values()}
-        self._dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         self._convert()
         self.initial_params = dict(self.params)
 
@@ -53,6 +52,11 @@ class Chain:
                 return state
             position = space.draw_start(start)[None]
         return start_at(self.density, position, grad=grad)
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        dtypes = {latent.dtype for latent in self.space.layout.latents.values()}
+        return torch.float64 if torch.float64 in dtypes else torch.float32
 
     def _convert(self) -> None:
         space = self.space

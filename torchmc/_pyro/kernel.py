@@ -26,9 +26,12 @@ from torchmc._pyro.sites import same_support
 from torchmc._pyro.space import ModelSpace
 from torchmc._pyro.survey import Start
 from torchmc._pyro.target import PyroTarget
+from torchmc._pyro.target_chain import TargetChain, fixed_maps, space_of
 from torchmc._pyro.workers import GivenStarts, Params, chain_index, separate_stream
 from torchmc._results.warning import SamplingWarning
 from torchmc._rng import own_stream
+from torchmc._targets.density import Density
+from torchmc._targets.target import Target
 
 
 class PyroKernel(MCMCKernel):
@@ -39,7 +42,7 @@ class PyroKernel(MCMCKernel):
     chains, and can save checkpoints.
 
     Args:
-        model: A function or module with Pyro statements.
+        model: A function or module with Pyro statements, or a `Target` such as a `Simulator`.
         kernel: Any of the library's kernels; by default `KernelHMC()`. Each chain tunes a copy.
         potential_fn: Instead of a model, the negative log density of a dict of unconstrained
             tensors. It needs `initial_params`.
@@ -74,6 +77,8 @@ class PyroKernel(MCMCKernel):
             raise TypeError(f"model is a {type(model).__name__}; pass the Pyro model itself first.")
         if kernel is not None and not isinstance(kernel, Kernel):
             raise TypeError(f"kernel={kernel!r} is not a kernel; pass one such as KernelHMC().")
+        if noisy and isinstance(model, Target) and not model.noisy:
+            raise ValueError(f"Pass noisy=True to the {type(model).__name__}, not to PyroKernel.")
         self.model, self.kernel, self.potential_fn = model, kernel, potential_fn
         self.noisy, self.init_strategy = noisy, init_strategy
         self.transforms: dict[str, Transform] | None = None
@@ -120,6 +125,28 @@ class PyroKernel(MCMCKernel):
         if worker is not None:
             separate_stream(worker)
         given = self._given.get(worker)
+        start = Start(given, "initial_params", free=True, strategy=self.init_strategy)
+        if isinstance(self.model, Target):
+            if args or kwargs:
+                raise TypeError("A target holds its own data; call run() with no arguments.")
+            density = Density(self.model, space_of(self.model, given))
+            self._publish({k: to_value.inv for k, to_value in fixed_maps(density.space).items()})
+            chain_type: type[Chain] = TargetChain
+        else:
+            space, target = self._look_at_model(start, args, kwargs)
+            self._publish_transforms(space, in_worker=worker is not None)
+            density, chain_type = PointDensity(target, space), Chain
+        if unknown := sorted(set(getattr(self, "save_params", ())) - set(density.space.sites)):
+            raise ValueError(
+                f"save_params names {unknown}, but the model's continuous latent sites are "
+                f"{list(density.space.sites)}. Use Predictive for deterministic sites."
+            )
+        kernel = bind_kernel(self.kernel, density.traits)
+        # The driver also calls this just for the transforms, so the chain begins only when asked.
+        self._begin = functools.partial(chain_type, density, kernel, start, warmup_steps)
+
+    def _look_at_model(self, start: Start, args: Any, kwargs: Any) -> tuple[ModelSpace, Target]:
+        given = start.values
         if self.potential_fn is not None and not given:
             raise ValueError("A potential_fn does not name its parameters; pass initial_params.")
         if self.potential_fn is not None:
@@ -127,20 +154,8 @@ class PyroKernel(MCMCKernel):
         else:
             assert self.model is not None
             target = PyroTarget(functools.partial(self.model, *args, **kwargs), noisy=self.noisy)
-        start = Start(given, "initial_params", free=True, strategy=self.init_strategy)
         with own_stream(torch.get_default_device()):
-            space = target._space_from(start)
-        unknown = sorted(set(getattr(self, "save_params", ())) - set(space.sites))
-        if unknown:
-            raise ValueError(
-                f"save_params names {unknown}, but the model's continuous latent sites are "
-                f"{list(space.sites)}. Use Predictive for deterministic sites."
-            )
-        self._publish_transforms(space, in_worker=worker is not None)
-        density = PointDensity(target, space)
-        kernel = bind_kernel(self.kernel, density.traits)
-        # The driver also calls this just for the transforms, so the chain begins only when asked.
-        self._begin = functools.partial(Chain, density, kernel, start, warmup_steps)
+            return target._space_from(start), target
 
     def _publish_transforms(self, space: ModelSpace, *, in_worker: bool) -> None:
         latents = space.layout.latents
@@ -154,11 +169,14 @@ class PyroKernel(MCMCKernel):
                         "map the workers' draws by the old one. Make a new PyroKernel and MCMC."
                     )
         self._supports = supports
+        transforms = {name: latent.transform.inv for name, latent in latents.items()}
+        self._publish(transforms | dict.fromkeys(space.unmapped, identity_transform))
+
+    def _publish(self, transforms: Mapping[str, Transform]) -> None:
         # The driver holds on to this dict from its first run, so it is changed in place.
         self.transforms = {} if self.transforms is None else self.transforms
         self.transforms.clear()
-        self.transforms |= {name: latent.transform.inv for name, latent in latents.items()}
-        self.transforms |= dict.fromkeys(space.unmapped, identity_transform)
+        self.transforms |= transforms
 
     def _current(self) -> Chain:
         if self._begin is not None:
@@ -185,6 +203,11 @@ class PyroKernel(MCMCKernel):
         if self._file is not None and not warming_up:
             self._file.append(chain.params)
         return dict(chain.params)
+
+    def cleanup(self) -> None:
+        """End any processes that the target has started."""
+        if isinstance(self.model, Target):
+            self.model._release()
 
     def rescue(self) -> list[dict[str, Tensor]]:
         """Return the draws that Pyro's driver discards after an exception or Ctrl-C.
