@@ -14,7 +14,7 @@ LAYERS = [
     "_learn",
     "_kernels _results",
     "_run",
-    "_infer _integration _mcmc _smc optimize",
+    "_analysis _infer _integration _mcmc _smc optimize",
     "_pyro demo gp plot",
 ]
 LAYER_OF = {part: rank for rank, parts in enumerate(LAYERS) for part in parts.split()}

@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from torchmc import diagnostics, optimize, surrogates, toys
+from torchmc._analysis import Prediction, compare, predict, reweight
 from torchmc._evaluations import Archive, Program, UMBridge
 from torchmc._infer import infer
 from torchmc._integration import Integral, RejectionDraws, integrate, rejection_sample
@@ -57,6 +58,7 @@ __all__ = [
     "Particles",
     "Periodic",
     "Posterior",
+    "Prediction",
     "Program",
     "PyroKernel",
     "PyroTarget",
@@ -72,6 +74,7 @@ __all__ = [
     "UnitCube",
     "abc_target",
     "anneal",
+    "compare",
     "diagnostics",
     "gp",
     "importance_sample",
@@ -80,7 +83,9 @@ __all__ = [
     "load",
     "minimize",
     "optimize",
+    "predict",
     "rejection_sample",
+    "reweight",
     "russian_roulette",
     "sample",
     "smc",

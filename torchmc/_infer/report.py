@@ -56,6 +56,8 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
     )
     return result | {
         "error": error,
+        "tolerance": course.tolerance,
+        "output_shapes": model.simulator._output_shapes() if model.simulator else [],
         "converged": final and error <= course.tolerance and not course.missing_share(),
         "exact": answer is not None and answer.estimate.exact,
         "modes": _modes(course, atlas, draws),

@@ -10,17 +10,20 @@ from torchmc._results.summary import distinct
 from torchmc._space import Values, by_name
 
 
-def to_arviz(samples: Values, stats: Mapping[str, Tensor], attrs: Mapping[str, Any]) -> Any:
+def to_arviz(
+    samples: Values,
+    stats: Mapping[str, Tensor],
+    attrs: Mapping[str, Any],
+    others: Mapping[str, Mapping[str, Tensor]] | None = None,
+) -> Any:
     """Build an `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x) from `[chain, draw, ...]`."""
     try:
         import arviz
     except ImportError as error:
         raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
 
-    groups: dict[str, Any] = {
-        "posterior": _arrays(by_name(samples)),
-        "sample_stats": _arrays(stats),
-    }
+    given = {"posterior": by_name(samples), "sample_stats": stats, **(others or {})}
+    groups: dict[str, Any] = {name: _arrays(part) for name, part in given.items() if part}
     with warnings.catch_warnings():
         # ArviZ guesses that more chains than draws means swapped axes.
         warnings.filterwarnings("ignore", "More chains|Found chain dimension to be longer")

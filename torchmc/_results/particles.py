@@ -17,6 +17,7 @@ from torchmc._space import Space, Values, by_name
 from torchmc._state import State
 from torchmc._storage.files import PathLike, save_file
 from torchmc._weights import merge_copies, systematic
+from torchmc.surrogates._emulators.outputs import Codec
 
 KIND = "particles"
 
@@ -126,8 +127,17 @@ class Particles:
         return type(self)({"result": result | self._taken(index), "resume": None}, self.kernel)
 
     def _taken(self, index: Tensor) -> dict[str, Any]:
-        """The rows `index` of what a subclass holds for each particle."""
-        return {}
+        """The rows `index` of what only some results hold for each particle."""
+        outputs = self._contents["result"].get("outputs")
+        return {} if outputs is None else {"outputs": outputs[index]}
+
+    def _outputs(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
+        """A simulator's outputs `[draw, M]`, real or emulated as the draws are, if it has them."""
+        result = self._contents["result"]
+        if result.get("outputs") is None:
+            return None
+        codes = result["outputs"][rows]
+        return codes if result["codec"] is None else Codec(**result["codec"]).decode(codes)
 
     def summary(self) -> Summary:
         """The weighted mean, sd, and 5%, 50% and 95% quantiles of each entry."""

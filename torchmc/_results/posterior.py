@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from torchmc._results.particles import Particles
 from torchmc._space import Values
-from torchmc.surrogates._emulators.outputs import Codec
 
 KIND = "posterior"
 
@@ -53,18 +50,6 @@ class Posterior(Particles):
                 (mode["share"], mode["point"], mode["log_prob"]) for mode in result["modes"]
             )
         ]
-
-    def _outputs(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
-        """A simulator's outputs `[draw, M]`, real or emulated as the draws are; else None."""
-        result = self._contents["result"]
-        if result["outputs"] is None:
-            return None
-        codes = result["outputs"][rows]
-        return codes if result["codec"] is None else Codec(**result["codec"]).decode(codes)
-
-    def _taken(self, index: Tensor) -> dict[str, Any]:
-        outputs = self._contents["result"]["outputs"]
-        return {"outputs": None if outputs is None else outputs[index]}
 
     def _caption(self) -> list[str]:
         source = "weighted real evaluations" if self.exact else "draws of a surrogate"

@@ -110,6 +110,10 @@ class Simulator(CostlyTarget):
         parts = self._output_layout.unpack(outputs)
         return parts.get(BARE, parts)
 
+    def _output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
+        """For a result that holds outputs, and so must open without the archive."""
+        return list(self._archive._layout("outputs").shapes.items())
+
     def _stored_outputs(self, values: Values) -> Tensor:
         """`[N, M]`, the archive's outputs for draws `[N, ...]`; NaN where it has none."""
         found = self._archive._outputs_at(self._on_host(values))

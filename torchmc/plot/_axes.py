@@ -18,7 +18,7 @@ except ImportError as error:
         'torchmc.plot needs matplotlib; in the source folder, run: pip install ".[plot]"'
     ) from error
 
-__all__ = ["Axes"]
+__all__ = ["Axes", "pyplot"]
 
 # Told apart with any kind of colour vision.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#5f6b76"

@@ -1,4 +1,4 @@
-"""How a run got to its target: warm-up, and the temperatures of SMC."""
+"""How a run got to its target: warm-up, the temperatures of SMC, and the error of `infer`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from torchmc._results.chains import Chains
 from torchmc._results.particles import Particles
+from torchmc._results.posterior import Posterior
 from torchmc.plot._axes import BLUE, ORANGE, Axes, array, check_result, two_axes
 
 _MAX_BINS = 50
@@ -93,4 +94,42 @@ def temperatures(particles: Particles, *, axes: Sequence[Axes] | None = None) ->
     lower.plot(stages[moved], path["acceptance"][moved], **style)
     lower.set(xlabel=label, ylabel="acceptance rate", ylim=(0, 1.05))
     lower.locator_params(axis="x", integer=True)
+    return upper, lower
+
+
+def convergence(posterior: Posterior, *, axes: Sequence[Axes] | None = None) -> tuple[Axes, Axes]:
+    """Plot the measured error and the log evidence against the evaluations spent.
+
+    Each dot is a look at a check, and the first comes after the search for modes. The error jumps
+    where a new surrogate's check begins. The band is the final evidence, within two errors.
+
+    Args:
+        posterior: The result of `infer` or `load`.
+        axes: Two axes to draw on; a new figure by default.
+    """
+    check_result(posterior, "convergence", Posterior)
+    if not posterior.path:
+        raise ValueError("This run ended before its first check, so no error was measured.")
+    earlier = posterior.path["num_evaluations"] < posterior.num_evaluations
+    spent, errors, evidence = (
+        np.append(array(posterior.path[name][earlier]), getattr(posterior, name))
+        for name in ("num_evaluations", "error", "log_evidence")
+    )
+    upper, lower = two_axes(axes)
+    style: dict[str, Any] = {"color": BLUE, "marker": "o", "markersize": 4}
+    upper.semilogy(spent, errors, **style)
+    tolerance = posterior._contents["result"]["tolerance"]
+    upper.axhline(tolerance, color=ORANGE, linestyle="--", label=f"tolerance {tolerance:g}")
+    upper.set(ylabel="error in a probability", ylim=(min(tolerance, errors.min()) / 2, 1.3))
+    upper.yaxis.set_major_formatter("{x:g}")
+    upper.legend(loc="lower left")
+    lower.plot(spent, evidence, **style)
+    value, reach = posterior.log_evidence, 2 * posterior.log_evidence_error
+    if np.isfinite(value + reach):
+        lower.axhspan(value - reach, value + reach, color=ORANGE, alpha=0.2, linewidth=0)
+        # A first surrogate can be off by thousands, which would flatten all that follows.
+        shown = max(3 * reach, min(1.2 * np.nanmax(abs(evidence - value)), 20 * reach))
+        lower.set_ylim(value - shown, value + shown)
+    lower.set(xlabel="evaluations", ylabel="log evidence", xlim=(0, 1.04 * max(spent[-1], 1)))
+    lower.ticklabel_format(axis="y", useOffset=False)
     return upper, lower

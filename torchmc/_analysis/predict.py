@@ -1,0 +1,203 @@
+"""What a fitted simulator predicts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc._analysis.draws import (
+    as_seen,
+    check_parameters,
+    check_result,
+    outputs_at,
+    reading,
+    space_of,
+    spread_rows,
+    take,
+)
+from torchmc._checks import check_choice, check_fraction, check_int
+from torchmc._evaluations.layout import BARE
+from torchmc._results import Chains, Particles
+from torchmc._results.arviz import to_arviz
+from torchmc._results.derived import beside
+from torchmc._results.summary import printable
+from torchmc._rng import seeded
+from torchmc._space import Values, by_name
+from torchmc._targets.likelihood import _no_validation
+from torchmc._targets.simulator import Simulator
+from torchmc._weights import systematic
+
+_NUM_SAMPLES = 4000
+
+
+class Prediction:
+    """Equally weighted posterior draws of a `Simulator`, with what each of them predicts.
+
+    An attribute is a dict of tensors where the prior, the outputs or the data are a dict.
+
+    Attributes:
+        samples: `[draw, ...]`, the parameters.
+        outputs: `[draw, ...]`, what `simulate` returns there.
+        replicates: `[draw, ...]`, new data from the likelihood's law; None if there is no law
+            that can be sampled.
+        log_likelihood: `[draw, ...]`, of each observation.
+        observed: The model's `data`, or None.
+    """
+
+    samples: Values
+    outputs: Values
+    replicates: Values | None
+    log_likelihood: Values
+    observed: Values | None
+
+    def __init__(self, parts: Mapping[str, Any], derived: dict[str, Tensor], chains: int) -> None:
+        vars(self).update(parts)
+        self._derived, self._num_chains = derived, chains
+
+    def band(self, level: float = 0.9, *, of: str = "outputs") -> Values:
+        """`[3, ...]`: at each entry, the lower end, the median and the upper end of an interval.
+
+        Args:
+            level: The probability inside the interval.
+            of: "outputs" for the model's curve, or "replicates" for new data, noise included.
+
+        Example:
+            >>> low, median, high = prediction.band(0.9, of="replicates")
+        """
+        half = check_fraction("level", level) / 2
+        draws = getattr(self, check_choice("of", of, ("outputs", "replicates")))
+        if draws is None:
+            raise ValueError(
+                "There are no replicates. They need a Simulator with `data`, whose likelihood "
+                "returns a Distribution that can be sampled."
+            )
+
+        def ends(part: Tensor) -> Tensor:
+            # torch.quantile refuses more than 2**24 values.
+            found = np.quantile(part.numpy(force=True), [0.5 - half, 0.5, 0.5 + half], axis=0)
+            return torch.from_numpy(found).to(part.device)
+
+        return {k: ends(v) for k, v in draws.items()} if isinstance(draws, dict) else ends(draws)
+
+    def to_arviz(self) -> Any:
+        """An `InferenceData` (ArviZ 0.23) or a `DataTree` (1.x), for `loo` and predictive plots.
+
+        Its groups are `posterior`, `log_likelihood`, `posterior_predictive`, `observed_data`, and
+        `predictions` for the outputs. Data without names are called `y`.
+        """
+
+        def chained(values: Values | None, name: str = "y") -> dict[str, Tensor]:
+            parts = _named(values, name).items()
+            return {key: part.unflatten(0, (self._num_chains, -1)) for key, part in parts}
+
+        def observations(parts: Mapping[str, Tensor], num_leading: int) -> dict[str, Tensor]:
+            # ArviZ gives one observed number an axis, so its draws need that axis too.
+            return {k: v[..., None] if v.ndim == num_leading else v for k, v in parts.items()}
+
+        groups = {
+            "log_likelihood": observations(chained(self.log_likelihood), 2),
+            "posterior_predictive": observations(chained(self.replicates), 2),
+            "observed_data": observations(_named(self.observed, "y"), 0),
+            "predictions": chained(self.outputs, "outputs"),
+        }
+        return to_arviz(chained(beside(self.samples, self._derived)), {}, {}, groups)
+
+    def __repr__(self) -> str:
+        def shapes(values: Values) -> str:
+            parts = _named(values, "").items()
+            return ", ".join(f"{name} {list(part.shape)}".strip() for name, part in parts)
+
+        names = "samples", "outputs", "replicates", "log_likelihood"
+        lines = [f"{k}: {shapes(v)}" for k in names if (v := getattr(self, k)) is not None]
+        return "\n".join(["Prediction", *map(printable, lines)])
+
+
+def _named(values: Values | None, name: str) -> dict[str, Tensor]:
+    if values is None:
+        return {}
+    return {str(k): v for k, v in values.items()} if isinstance(values, dict) else {name: values}
+
+
+def predict(
+    result: Chains | Particles,
+    model: Simulator,
+    *,
+    num_samples: int | None = None,
+    seed: int | None = None,
+) -> Prediction:
+    """Draw a simulator's outputs and new data from its posterior, with no further simulation.
+
+    The outputs are real, but for a `Posterior` that is not `exact`: then they are its surrogate's.
+    To predict where there are no data, let `simulate` return outputs that the likelihood ignores.
+
+    Args:
+        result: From `infer`, `sample`, `smc`, `reweight` or `load`.
+        model: The `Simulator` of that run. Unless the result holds the outputs, as that of
+            `infer` does, they come from its archive. With other `data`, those are scored.
+        num_samples: How many draws; by default as many as the result has, up to 4,000. Chains
+            give an equal number each, and no more than they hold.
+        seed: Makes the draws repeatable.
+
+    Example:
+        >>> prediction = predict(infer(model), model)
+        >>> low, median, high = prediction.band(0.9)
+        >>> arviz.loo(prediction.to_arviz())
+    """
+    check_result(result)
+    if not isinstance(model, Simulator):
+        raise TypeError(
+            f"model is a {type(model).__name__}, and only a Simulator has outputs to predict. For "
+            "a Pyro model, pass the draws to pyro.infer.Predictive."
+        )
+    space = space_of(model)
+    check_parameters(result, space, "the model")
+    count = min(result.log_prob.numel(), _NUM_SAMPLES)
+    count = count if num_samples is None else check_int("num_samples", num_samples)
+    with seeded(seed, space.device), torch.no_grad():
+        if isinstance(result, Chains):
+            rows = spread_rows(result, count)
+        else:
+            rows = systematic(result.weights, count)
+            rows = rows[None, torch.randperm(count, device=rows.device)]
+        draws = take(result, rows.flatten(), space.device)
+        outputs, layout = outputs_at(result, model, draws)
+        model, values = reading(model, layout), as_seen(draws.values, space)
+        parts = {
+            "samples": values,
+            "outputs": model._unflatten(outputs),
+            "log_likelihood": model._log_likelihood(outputs, values, pointwise=True),
+            "observed": None,
+            "replicates": None,
+        }
+        if model._observations.data is not None:
+            parts["observed"], parts["replicates"] = _replicated(model, outputs, values)
+    return Prediction(parts, draws.derived, len(rows))
+
+
+def _replicated(model: Simulator, outputs: Tensor, values: Values) -> tuple[Values, Values | None]:
+    """The data, and a new set for each draw. Many laws cannot be sampled under `vmap`."""
+    new: dict[str, list[Tensor]] = {}
+    for row, output in enumerate(outputs):
+        # Copies, since the likelihood may change what it is given.
+        point = {name: part[row].clone() for name, part in by_name(values).items()}
+        law = model._law(output.clone(), point if isinstance(values, dict) else point.popitem()[1])
+        triples = model._observations.observed(law, outputs)
+        observed = {name: data.clone() for name, _, data in triples}
+        try:
+            with _no_validation():
+                for name, part, data in triples:
+                    new.setdefault(name, []).append(_sample_like(part, data))
+        except NotImplementedError:
+            return observed.get(BARE, observed), None
+    stacked = {name: torch.stack(rows) for name, rows in new.items()}
+    return observed.get(BARE, observed), stacked.get(BARE, stacked)
+
+
+def _sample_like(law: torch.distributions.Distribution, data: Tensor) -> Tensor:
+    """One law may stand for many observations, and each needs a draw of its own."""
+    wanted = data.shape[: data.ndim - len(law.event_shape)]
+    if law.batch_shape.numel() < wanted.numel():
+        law = law.expand(torch.broadcast_shapes(law.batch_shape, wanted))
+    return law.sample().reshape(data.shape).to(data.dtype)
