@@ -13,6 +13,7 @@ from torchmc._learn.atlas import Atlas, capped
 from torchmc._results.particles import make_result
 from torchmc._results.posterior import Posterior
 from torchmc._state import State
+from torchmc._targets.costly import CostlyTarget
 from torchmc._weights import systematic
 from torchmc.surrogates._emulators.outputs import always_positive, fit_codec
 
@@ -44,6 +45,7 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
     draws = Draws(*(part[kept] for part in draws))
     position, log_jacobian = model.coordinates.position(draws.points)
     log_prob = (draws.log_density - log_jacobian).to(model.space.dtype)
+    log_prior = model.space.free_log_prior(position.to(model.space.dtype))
     zeros = torch.zeros_like(log_prob)
     result = make_result(
         model.space,
@@ -61,8 +63,22 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
         "converged": final and error <= course.tolerance and not course.missing_share(),
         "exact": answer is not None and answer.estimate.exact,
         "modes": _modes(course, atlas, draws),
+        "log_likelihood": None if log_prior is None else log_prob - log_prior,
+        "derived": _derived(course, answer, kept),
         **_outputs(course, answer, draws, kept),
     }
+
+
+def _derived(course: Course, answer: Answer | None, kept: Tensor) -> dict[str, Tensor]:
+    """The model's derived quantities, which only real evaluations have."""
+    if answer is None or not answer.estimate.exact:
+        return {}
+    flat, target = answer.verdict.sample.rows.derived[kept], course.model.density.target
+    if not flat.shape[1] or not isinstance(target, CostlyTarget):
+        return {}
+    layout = target.archive._layout("derived")
+    padding = 0, layout.size - flat.shape[1]
+    return layout.unpack(torch.nn.functional.pad(flat, padding, value=math.nan))
 
 
 def _rough(course: Course) -> tuple[Draws, float]:

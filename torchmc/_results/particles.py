@@ -128,8 +128,8 @@ class Particles:
 
     def _taken(self, index: Tensor) -> dict[str, Any]:
         """The rows `index` of what only some results hold for each particle."""
-        outputs = self._contents["result"].get("outputs")
-        return {} if outputs is None else {"outputs": outputs[index]}
+        parts = {key: self._contents["result"].get(key) for key in ("outputs", "log_likelihood")}
+        return {key: part[index] for key, part in parts.items() if part is not None}
 
     def _outputs(self, rows: Tensor | slice = slice(None)) -> Tensor | None:
         """A simulator's outputs `[draw, M]`, real or emulated as the draws are, if it has them."""

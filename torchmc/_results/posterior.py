@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torchmc._results.particles import Particles
 from torchmc._space import Values
 
@@ -34,6 +36,7 @@ class Posterior(Particles):
         exact: Whether every draw is a real evaluation with its importance weight. If not, the
             draws are a surrogate's, with weights that correct it by the real evaluations.
         modes: Largest first; each has a `share` of the mass, a best `point` and its `log_prob`.
+        log_likelihood: `[draw]`, real or the surrogate's as the draws are. None for a Pyro model.
     """
 
     _kind = KIND
@@ -44,6 +47,7 @@ class Posterior(Particles):
         self.error: float = result["error"]
         self.converged: bool = result["converged"]
         self.exact: bool = result["exact"]
+        self.log_likelihood: Tensor | None = result["log_likelihood"]
         self.modes: list[Mode] = [
             Mode(share, point if result["named"] else next(iter(point.values())), log_prob)
             for share, point, log_prob in (
