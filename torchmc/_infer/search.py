@@ -174,7 +174,12 @@ class Search:
                     break
             room = max(1, (limit - evaluator.spent) / self.climb_cost)
             ended = self.num_climbs
-            while not spent and wanted > self.num_climbs - ended and len(self._climbs) < room and self._has_idle():
+            while (
+                not spent
+                and wanted > self.num_climbs - ended
+                and len(self._climbs) < room
+                and self._has_idle()
+            ):
                 if not self._launch():
                     before = len(self.tried), evaluator.spent
                     yield from self.draw(3 * len(self.model.slow), limit)

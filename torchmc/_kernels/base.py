@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from torchmc._state import Evaluate, Info, State, shift_ratio
 from torchmc._stateful import Stateful, keys
-from torchmc._targets.density import Traits
+from torchmc._targets.density import Density, Traits
 
 
 class Kernel(Stateful):
@@ -111,6 +111,9 @@ class Adapter(Stateful, Generic[K]):
     def __init__(self) -> None:
         super().__init__()
         self._keep(done=False)
+
+    def connect(self, kernel: K, density: Density) -> None:
+        """Before `setup`, in plain MCMC only: see what else the target has to learn from."""
 
     def setup(self, kernel: K, state: State) -> None:
         """Allocate, once, after `kernel.setup`."""

@@ -60,6 +60,8 @@ class WalkAdapter(Adapter[W]):
     """
 
     _keys = keys("count stage search ascent moments control")
+    # Whether a poor start is left by finite differences.
+    climbs = True
     count: int
     stage: str
 
@@ -96,7 +98,8 @@ class WalkAdapter(Adapter[W]):
             kernel.scale_tril.copy_(self.search.scales.diag())
             if self.search.done or (phase.progress > 0.2 and not self.search.halfway):
                 # The values that a Gibbs block sees change under it, so it cannot be climbed.
-                self.stage = "ascent" if self.search.far and CONTEXT not in new.extras else "walk"
+                climb = self.climbs and self.search.far and CONTEXT not in new.extras
+                self.stage = "ascent" if climb else "walk"
                 self.ascent.begin(new, self.search.scales.diag())
         else:
             new, info = self.ascent.step(state, evaluate)

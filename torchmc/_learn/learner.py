@@ -1,12 +1,13 @@
 """Keeping a surrogate fitted to a run's evaluations: what to train on, and when to refit."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from torchmc._learn.history import History
-from torchmc._state import State
+from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
@@ -30,10 +31,14 @@ class Learner(Stateful):
         level: The typical log density at the last fit.
         calm: The number of fits since the level last moved.
         settled: The number of fits since the `spread` of typical points last grew.
+        recalled: How many of the evaluations came from earlier runs.
+        remote: How many of those lie far from this run's typical set.
         exact: Whether the last fit but one foresaw nearly every value, as for a Gaussian.
     """
 
-    _keys = keys("evaluated visited level calm settled spread last_fit next_fit exact")
+    _keys = keys(
+        "evaluated visited level calm settled spread last_fit next_fit exact recalled remote"
+    )
     surrogate: Surrogate
     level: float
     calm: int
@@ -42,6 +47,8 @@ class Learner(Stateful):
     last_fit: int
     next_fit: int
     exact: bool
+    recalled: int
+    remote: int
 
     def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
         super().__init__()
@@ -52,11 +59,20 @@ class Learner(Stateful):
         self.evaluated, self.visited = (History(state, history_size(dim)) for _ in range(2))
         self.evaluated.append(state)
         self._keep(level=-math.inf, calm=0, settled=0, last_fit=0, next_fit=0, exact=False)
-        self._keep(spread=self.visited.rows.new_zeros(dim))
+        self._keep(recalled=0, remote=0, spread=self.visited.rows.new_zeros(dim))
 
     @property
     def seen(self) -> int:
         return self.evaluated.total
+
+    @property
+    def spent(self) -> int:
+        """How many of the evaluations are this run's."""
+        return self.seen - self.recalled
+
+    @property
+    def useful(self) -> int:
+        return self.seen - self.remote
 
     @property
     def drift(self) -> float:
@@ -66,6 +82,17 @@ class Learner(Stateful):
     def typical_level(self, beta: Tensor, recent: int, bias: float) -> float:
         """The median log density of the last `recent` states, less what noise adds to it."""
         return self.visited.latest(beta, recent)[1].median().item() - bias
+
+    def take_over(self, known: State, *, noisy: bool) -> State:
+        """Add evaluations of earlier runs, and return those that look typical."""
+        known = replace(known, extras={})
+        self.evaluated.append(known)
+        # A typical point lies D / 2 below the peak, and the best estimate is a lucky one.
+        gap = self.dim / 2 + 2 * self.drift + 3 * noisy
+        typical = take(known, known.log_prob > known.log_prob.max() - gap)
+        self.recalled = len(known.position)
+        self.remote = self.recalled - len(typical.position)
+        return typical
 
     def can_fit(self, progress: float) -> bool:
         enough = len(self.visited) >= min(1.3 * quadratic_size(self.dim), 5 * self.dim) + 10
@@ -91,7 +118,8 @@ class Learner(Stateful):
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
         growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
         self.last_fit = seen
-        self.next_fit = int(seen * (growth if self.on_values else 1.5)) + self.dim
+        self.next_fit = self.recalled + int(self.spent * (growth if self.on_values else 1.5))
+        self.next_fit += self.dim
         first_dense = int(1.2 * quadratic_size(self.dim)) + 20 * self.dim
         if seen < first_dense:
             self.next_fit = min(self.next_fit, first_dense)
@@ -123,7 +151,10 @@ class Learner(Stateful):
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
         margin = 0.15 if final else 0.4 if self.calm else 1.0
         self.surrogate.refit(points, values, level=self.level, margin=margin)
-        return cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
+        cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
+        if final and self.surrogate.fitted:
+            self.surrogate._polish(cloud)
+        return cloud
 
     def _fit_draws(self, beta: Tensor, num_chains: int) -> Tensor:
         """Fit to the chains' states but for the earliest, and return them."""

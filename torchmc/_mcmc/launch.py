@@ -46,7 +46,7 @@ class Sampling(Job[Chains]):
     def start(self) -> None:
         """Check the start and the size of a fresh run, and only then evaluate the target."""
         density, space, grad = self.density, self.density.space, self.kernel.needs_grad
-        plan = make_plan(self.request, self.kernel, space.dim)
+        plan = make_plan(self.request, self.kernel, space.dim, density.target._num_workers())
         _check_size(plan, space, self.kernel)
         if self.starts is not None:
             state = start_at(density, space.read("starts", self.starts, plan.num_chains), grad=grad)

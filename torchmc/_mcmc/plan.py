@@ -1,5 +1,6 @@
 """How many chains, warm-up steps and draws a run makes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from torchmc._mcmc.compiled import check_mode
 _DEFAULT_SAMPLES = 1000
 # Under a budget, a chain that cannot make this many steps is not worth its start.
 _STEPS_WORTH_A_CHAIN = 10
+# Chains are added to fill the workers only while each can still warm up and be judged.
+_STEPS_WORTH_A_WORKER = 30
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,14 @@ class Plan:
         return min(limits)
 
 
-def make_plan(request: Request, kernel: Kernel, dim: int) -> Plan:
+def make_plan(request: Request, kernel: Kernel, dim: int, num_workers: int = 1) -> Plan:
     """Fill in what the caller left open, or refuse a budget that cannot buy one draw."""
     budget, thin, cost = request.max_evaluations, request.thin or 1, kernel._cost()
     num_chains = request.num_chains or kernel._suggest_chains(dim, budget)
+    if request.num_chains is None:
+        busy = math.ceil(num_chains / num_workers) * num_workers
+        affordable = busy if budget is None else budget // (_STEPS_WORTH_A_WORKER * cost * thin)
+        num_chains = max(num_chains, busy if busy <= affordable else min(num_workers, affordable))
     if budget is not None and request.num_chains is None:
         num_chains = max(1, min(num_chains, budget // (_STEPS_WORTH_A_CHAIN * cost * thin)))
     num_warmup = request.num_warmup

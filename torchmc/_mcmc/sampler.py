@@ -82,6 +82,7 @@ class Sampler(Stateful):
         kernel.setup(state)
         self.adapter = kernel._adapter()
         if self.adapter is not None:
+            self.adapter.connect(kernel, density)
             self.adapter.setup(kernel, state)
         opaque = density.traits.differentiable is False and density.space.has_prior
         self.leash = Leash(density.space, state) if opaque else None

@@ -37,8 +37,6 @@ class CostlyTarget(Target):
     """
 
     _differentiable = False
-    # Whether the function returns outputs, and not a log likelihood.
-    _simulates = False
     # The parameters that the function does not get.
     _fast: tuple[str, ...] = ()
 

@@ -26,6 +26,7 @@ class Traits:
     space: Space
     noisy: bool
     differentiable: bool
+    has_outputs: bool = False
 
 
 class Density:
@@ -37,7 +38,7 @@ class Density:
 
     def __init__(self, target: Target, space: Space, *, jacobian: bool = True) -> None:
         self.target, self.space, self.jacobian = target, space, jacobian
-        self.traits = Traits(space, target.noisy, target._differentiable)
+        self.traits = Traits(space, target.noisy, target._differentiable, target._simulates)
         self.tally = Tally(space)
         kind = type(target)
         self._unbounded = (kind._terms, kind._likelihood) == (Target._terms, Target._likelihood)

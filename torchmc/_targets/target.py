@@ -53,6 +53,8 @@ class Target(nn.Module):
 
     # Whether autograd can reach the parameters through `forward`.
     _differentiable = True
+    # Whether the costly part returns outputs, and not a log likelihood.
+    _simulates = False
 
     def __init__(
         self,

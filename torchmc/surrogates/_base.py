@@ -141,6 +141,9 @@ class Surrogate(Stateful):
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
         """Refuse a fit to `count` points that could not be held in memory."""
 
+    def _polish(self, typical: Tensor) -> None:
+        """Prepare a fit that is meant to be the last for long use around `typical` points."""
+
     def _cost(self) -> float:
         """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""
         return 2.0

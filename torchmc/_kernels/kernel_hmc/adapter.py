@@ -11,15 +11,26 @@ from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
 from torchmc._kernels.walk import WalkAdapter
+from torchmc._learn.covariance import shrunk_covariance
+from torchmc._learn.emulated import MAX_SLOW, OUTPUTS, EmulatedPosterior, slow_columns
 from torchmc._learn.learner import Learner
+from torchmc._learn.recall import recall
 from torchmc._learn.stragglers import regroup
-from torchmc._state import Evaluate, Info, State, select, shift_ratio
+from torchmc._space import Space
+from torchmc._state import Evaluate, Info, State, select, shift_ratio, take
 from torchmc._stateful import keys
+from torchmc._targets.costly import CostlyTarget
+from torchmc._targets.density import Density
+from torchmc._targets.simulator import Simulator
 
 _SCOUT_SHARE = 0.2
 # With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
 # It is given as a share of that of short moves, since on a rough target no length reaches it.
 _LEAST_ACCEPTANCE = 0.3
+# The number of evaluations by which a fit is judged, if that is a small part of warm-up.
+_TRIAL = 128
+# An emulator gains so fast that, once it loses only this share of the moves, one more fit will do.
+_NEGLIGIBLE_MISS = 0.05
 
 
 class SurrogateAdapter(WalkAdapter[Dynamics]):
@@ -28,15 +39,30 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     Attributes:
         bias: What noise takes from the log acceptance ratio.
         followed: The number of steps seen after warm-up.
+        started: Whether the archive has been consulted.
+        on_trial: Whether the fit is meant to be the last, and is being tried on the real target.
     """
 
-    _keys = keys("learner scores bias followed")
+    _keys = keys("learner scores bias followed started on_trial")
     bias: float
     followed: int
+    started: bool
+    on_trial: bool
+    emulator: EmulatedPosterior | None = None
+    archived: tuple[CostlyTarget, Space] | None = None
 
     def __init__(self, *, noisy: bool) -> None:
         super().__init__(dense=True, noisy=noisy)
-        self._keep(bias=0.0, followed=0)
+        self._keep(bias=0.0, followed=0, started=False, on_trial=False)
+
+    def connect(self, kernel: Dynamics, density: Density) -> None:
+        target, space = density.target, density.space
+        if isinstance(target, CostlyTarget) and target._reuses:
+            self.archived = target, space
+        emulates = isinstance(target, Simulator) and kernel._may_emulate
+        if emulates and len(slow_columns(target, space)) <= MAX_SLOW:
+            kernel.surrogate = vars(self)["emulator"] = EmulatedPosterior(target, space)
+            self.climbs = False  # trajectories on the emulator get there in fewer simulations
 
     def setup(self, kernel: Dynamics, state: State) -> None:
         super().setup(kernel, state)
@@ -49,6 +75,10 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         self.bias = phase.noise_bias
+        if not self.started and (recalled := self._recall(kernel, state, evaluate)):
+            return recalled
+        if self.emulator is not None:
+            evaluate = self.emulator.recording(evaluate)
         if self.searching:
             new, info = super().step(kernel, state, evaluate, phase)
             self.learner.evaluated.append(info.proposed)
@@ -57,21 +87,68 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             new, info = self._hamiltonian_step(kernel, state, evaluate, phase)
         else:
             new, info = super().step(kernel, state, evaluate, phase)
-        seen, planned = self.learner.seen, phase.num_steps * len(state.position)
-        if not self.learner.last_fit:
-            if self.learner.can_fit(phase.progress):
-                self._retune(kernel, new, final=False)
-        elif seen >= self.learner.next_fit and (1 - phase.progress) * planned > 0.12 * seen:
-            self.learner.test(new.beta[0])
-            enough = self.learner.exact or self._has_learned_enough(seen, planned)
-            self.done = enough and seen >= 0.2 * planned
-            self._retune(kernel, new, final=self.done)
+        self._review(kernel, new, phase)
         return new, info
+
+    def _review(self, kernel: Dynamics, state: State, phase: Phase) -> None:
+        """Refit if it is time, and end warm-up once a fit has passed its trial."""
+        learner, planned = self.learner, phase.num_steps * len(state.position)
+        left, fresh = (1 - phase.progress) * planned, learner.seen - learner.last_fit
+        trial = max(len(state.position), min(_TRIAL, planned // 16))
+        if not learner.last_fit:
+            if self.emulator is not None or learner.can_fit(phase.progress):
+                self._retune(kernel, state, final=False)
+        elif self.on_trial:
+            if fresh >= trial and self.scores.got_worse:
+                # The trial's own points show the next fit where this one went wrong.
+                self._retune(kernel, state, final=True)
+            elif fresh >= trial:
+                # Where the last points widened the cloud, the fit may end short of the tails.
+                reaches = learner.settled > 0 or self.emulator is not None
+                self.on_trial, self.done = False, reaches and learner.calm > 0
+        elif left <= 2 * trial:
+            if fresh > 2 * trial:
+                self._retune(kernel, state, final=True)
+        elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
+            learner.test(state.beta[0])
+            enough = learner.exact or self._has_learned_enough(planned)
+            self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
+
+    def _recall(
+        self, kernel: Dynamics, state: State, evaluate: Evaluate
+    ) -> tuple[State, Info] | None:
+        """Begin where earlier runs got to: with their best points, and if they suffice, a fit."""
+        learner, self.started = self.learner, True
+        # A file that is older than `started` may be well into warm-up.
+        if self.archived is None or not learner.on_values or learner.seen > len(state.position):
+            return None
+        known = recall(*self.archived, state, 2 * len(learner.evaluated.rows) // 3)
+        if known is None:
+            return None
+        if self.emulator is not None and OUTPUTS in known.extras:
+            self.emulator.add(known.position, known.extras[OUTPUTS])
+        typical = learner.take_over(known, noisy=self.noisy)
+        count = len(typical.position)
+        starts = take(typical, torch.arange(len(state.beta), device=state.beta.device) % count)
+        proposed = evaluate(starts.position, state.beta)
+        gain = proposed.log_prob - state.log_prob
+        new = select(gain > 0, proposed, state)
+        highest = typical.log_prob.max() > state.log_prob.max() - learner.drift
+        # A simulator's rows say nothing about the spread of its fast parameters.
+        if highest and count >= 5 * learner.dim + 10 and not self.archived[0]._fast:
+            self.stage = "walk"
+            self._set_shape(kernel, shrunk_covariance(typical.position))
+            self.moments.restart(typical.position, kernel.scale_tril)
+            learner.visited.append(typical)
+            self._retune(kernel, new, final=False)
+            learner.calm = learner.settled = 2
+            learner.next_fit = learner.seen + _TRIAL // 2
+        return new, Info(gain > 0, gain, proposed)
 
     def _hamiltonian_step(
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
-        scouting = self.learner.calm and self.learner.on_values
+        scouting = self.learner.calm and self.learner.on_values and not self.on_trial
         push = self._scouting_push(kernel, len(state.position)) if scouting else None
         new, info = kernel._mixed_step(state, evaluate, push)
         self.update(kernel, state, new, shift_ratio(info, self.bias))
@@ -116,19 +193,26 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
         kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
-    def _has_learned_enough(self, seen: int, planned: int) -> bool:
+    def _has_learned_enough(self, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
         A run is taken to be four times its planned warm-up, and a round to win back a part of the
         moves that are still rejected.
         """
+        seen, miss = self.learner.useful, self.scores.miss(self.bias)
+        if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
+            return True
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
-        return 0.4 * self.scores.miss(self.bias) < 0.35 * seen / max(4 * planned - seen, 1)
+        return 0.4 * miss < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
         self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))
-        if not final:
+        self.on_trial = final
+        if final:
+            self._guard(kernel)
+            self.scores.begin_trial()
+        else:
             kernel.reach.mul_(1.5).clamp_(max=1.0)
             kernel._set_shares(
                 0.5 if self.scores.walk_is_better else 0.1, 0.05, 0.25 * self._daring
@@ -163,7 +247,10 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         if self.learner.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
             kernel.num_leaps = 0
             return
-        if 0 < self.learner.last_fit < self.learner.seen:
+        fresh = self.learner.seen - self.learner.last_fit
+        # A fit that no evaluation will test is a risk, so there is one only for a good reason.
+        overdue = fresh > max(3 * _TRIAL, 0.12 * self.learner.spent)
+        if self.learner.last_fit and (overdue or (self.on_trial and self.scores.got_worse)):
             self._retune(kernel, state, final=True)
         self._guard(kernel)
 
@@ -183,5 +270,4 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         due = torch.rand(()) < 3 / (self.followed + 100)
         if due and self.learner.seen >= self.learner.last_fit + 100:
             self._retune(kernel, new, final=True)
-            self._guard(kernel)
             self.scores.fade()

@@ -23,6 +23,7 @@ class Dynamics(AdaptiveMetropolis):
     _keys = keys("surrogate shear mass_root leap reach shares num_leaps num_segments")
     _pieces = ("_leapfrog",)
     _frozen = False
+    _may_emulate: bool
     mass_root: Tensor
     leap: Tensor
     reach: Tensor
@@ -62,7 +63,12 @@ class Dynamics(AdaptiveMetropolis):
             return metropolis(state, self._plain_move(state, evaluate))
         if self.num_leaps:
             return self._mixed_step(state, evaluate)
-        return super().step(state, evaluate)
+        self._setup_if_new(state)
+        return metropolis(state, Move(evaluate(self._walk(state.position), state.beta)))
+
+    def _walk(self, position: Tensor) -> Tensor:
+        # Building a MultivariateNormal has torch import SymPy, which takes over a second.
+        return position + self.scale * torch.randn_like(position) @ self.scale_tril.T
 
     def _points(self, state: State) -> Tensor:
         """What the surrogate sees. In a Gibbs block, one learned here also sees the others."""
@@ -101,7 +107,7 @@ class Dynamics(AdaptiveMetropolis):
         end, log_correction = self._travel(position, momenta, leap, power)
 
         kind = kind[:, 0]
-        walked = state.position + self.scale * torch.randn_like(state.position) @ self.scale_tril.T
+        walked = self._walk(state.position)
         end = where_rows(kind == WALK, walked, end[:, :dim].to(walked))
         log_correction = torch.where(kind == WALK, 0.0, log_correction).to(walked)
         if push is not None:
@@ -124,27 +130,33 @@ class Dynamics(AdaptiveMetropolis):
         """
         position = self.shear.straighten(position)
         start = height = power[:, 0] * self._height(position)
+        force = self._force(position)
         for momentum in momenta.unbind(1):
             # The occasional much smaller step lets a chain leave a place where the fit is stiff.
             size = 1.3 * leap * torch.rand_like(leap) ** 0.3
-            end, last = self._integrate(position, momentum, size, size * power, self.num_leaps)
+            end, last, end_force = self._integrate(
+                position, momentum, force, size, size * power, self.num_leaps
+            )
             end_height = power[:, 0] * self._height(end)
             accepted = accept(end_height - height + _energy_released(momentum, last))
-            position, height = (
-                where_rows(accepted, end, position),
-                end_height.where(accepted, height),
-            )
+            height, accepted = end_height.where(accepted, height), accepted[:, None]
+            position, force = end.where(accepted, position), end_force.where(accepted, force)
         return self.shear.bend(position), start - height
 
     def _integrate(
-        self, position: Tensor, momentum: Tensor, size: Tensor, kick: Tensor, count: int
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        position: Tensor,
+        momentum: Tensor,
+        force: Tensor,
+        size: Tensor,
+        kick: Tensor,
+        count: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`count` leapfrog steps, moving by `size * momentum` and pushing by `kick * force`."""
-        force = self._force(position)
         momentum = momentum.addcmul(kick, force, value=0.5)
         for _ in range(count):
             position, momentum, force = self._leapfrog(position, momentum, size, kick)
-        return position, momentum.addcmul(kick, force, value=-0.5)
+        return position, momentum.addcmul(kick, force, value=-0.5), force
 
     def _leapfrog(
         self, position: Tensor, momentum: Tensor, size: Tensor, kick: Tensor
@@ -168,10 +180,10 @@ class Dynamics(AdaptiveMetropolis):
     def _trajectory(self, position: Tensor, num_steps: int) -> Tensor:
         """Paths `[num_steps, C, D]` from `position` with fresh momenta, for plots."""
         path = [self.shear.straighten(position.double())]
-        momentum = torch.randn_like(path[0])
+        momentum, force = torch.randn_like(path[0]), self._force(path[0])
         size = self.leap.new_tensor(sum(self.step_size) / 2) if self.plain else self.leap
         while len(path) < num_steps:
-            position, momentum = self._integrate(path[-1], momentum, size, size, 1)
+            position, momentum, force = self._integrate(path[-1], momentum, force, size, size, 1)
             path.append(position)
         return torch.stack([self.shear.bend(point) for point in path])
 

@@ -23,8 +23,9 @@ class KernelHMC(Dynamics):
     however poor the surrogate is. If it does not help, the kernel goes back to the random walk.
 
     Args:
-        surrogate: An estimator from `torchmc.surrogates`; `ValueRegression()` by default. One that
-            is already fitted, to unconstrained points, is kept as it is.
+        surrogate: An estimator from `torchmc.surrogates`; `ValueRegression()` by default, or for
+            a `Simulator` an emulator of its outputs. One that is already fitted, to unconstrained
+            points, is kept as it is.
         adaptation: "warmup" freezes everything when warm-up ends. "vanishing" goes on refitting
             with a probability that falls to zero.
         step_size: With `num_steps`, gives plain kernel HMC (Strathmann and others): one untuned
@@ -52,6 +53,7 @@ class KernelHMC(Dynamics):
         if (step_size is None) != (num_steps is None):
             raise ValueError("Give both step_size and num_steps, or neither to have them tuned.")
         self.surrogate = ValueRegression() if surrogate is None else surrogate
+        self._may_emulate = surrogate is None
         self.adaptation = check_choice("adaptation", adaptation, ("warmup", "vanishing"))
         self.plain = step_size is not None
         if self.plain:
@@ -62,6 +64,7 @@ class KernelHMC(Dynamics):
         super()._bind(traits)
         space = traits.space
         self._frozen = self.surrogate.fitted
+        self._may_emulate &= traits.has_outputs and not (traits.noisy or self._frozen)
         if not self._frozen:
             self.surrogate._check_size(space.dim, space.device, history_size(space.dim))
         elif self.surrogate._dim not in (0, space.dim):
@@ -89,7 +92,9 @@ class KernelHMC(Dynamics):
     def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
         # Chains share the fit and the time per leapfrog step, so more are better until they
         # become too short to judge.
-        return 8 if max_evaluations is None else max(4, min(32, max_evaluations // 600))
+        # An emulator needs few steps to learn, and makes slow ones.
+        shortest = 150 if self._may_emulate else 600
+        return 8 if max_evaluations is None else max(4, min(32, max_evaluations // shortest))
 
     def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
         needed = int(1.5 * quadratic_size(dim)) + 30 * dim + 500

@@ -1,5 +1,7 @@
 """Tuning mass matrix, step size and length on the surrogate, at no cost in evaluations."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,12 @@ from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 _NUM_TRIALS = 64
 # Leapfrog steps per move on a plain quadratic; a costlier surrogate is given fewer.
 _EFFORT = 220
-_MAX_SEGMENTS = 3
+# The correlation with its start that a move aims to leave.
+_GOAL = 0.02
+# About this share of segments are rejected, or much shortened.
+_WASTED = 0.15
+# A correlation this small cannot be told from none.
+_FORGOTTEN = 0.1
 
 
 def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
@@ -22,8 +29,9 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
     starts = cloud[torch.randint(len(cloud), (_NUM_TRIALS,), device=cloud.device)]
     kernel.leap.copy_(_step_size(kernel, starts, dim))
     most = int(_EFFORT / kernel.surrogate._cost())
-    kernel.num_leaps = _length(kernel, starts, dim, most)
-    kernel.num_segments = max(1, min(_MAX_SEGMENTS, most // kernel.num_leaps))
+    kernel.num_leaps, memory = _length(kernel, starts, dim, most)
+    needed = math.ceil(math.log(_GOAL) / math.log(memory))
+    kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
 
 
 def _mass_root(kernel: Dynamics, cloud: Tensor, dim: int) -> Tensor:
@@ -53,33 +61,41 @@ def _step_size(kernel: Dynamics, starts: Tensor, dim: int) -> Tensor:
     size = size * (0.6 + 0.8 * torch.rand_like(size))
     position = starts.repeat(len(ladder), 1)
     momentum = torch.randn_like(starts[:, :dim]).repeat(len(ladder), 1)
-    end, last = kernel._integrate(position, momentum, size, size, 6)
-    gain = kernel._height(end) - kernel._height(position)
+    force = kernel._force(starts).repeat(len(ladder), 1)
+    end, last, _ = kernel._integrate(position, momentum, force, size, size, 6)
+    gain = kernel._height(end) - kernel._height(starts).repeat(len(ladder))
     error = gain + (momentum.square() - last.square()).sum(1) / 2
     good = (-error.abs()).exp().nan_to_num(0.0).view(len(ladder), -1).mean(1) > 0.85
     return ladder.where(good, ladder[-1]).max()
 
 
-def _length(kernel: Dynamics, starts: Tensor, dim: int, most: int) -> int:
-    """The number of steps after which every coordinate has nearly forgotten its start."""
+def _length(kernel: Dynamics, starts: Tensor, dim: int, most: int) -> tuple[int, float]:
+    """The steps per segment that forget the start fastest, and the correlation that they leave.
+
+    A coordinate forgets along a trajectory, but the density's level only with fresh momenta. In
+    heavy tails and funnels the level is the slower, and many short segments beat a long one.
+    """
 
     def standard(position: Tensor) -> Tensor:
-        return torch.nn.functional.normalize(
-            position[:, :dim] - position[:, :dim].mean(0), dim=0, eps=1e-300
-        )
+        level = kernel._height(position).argsort().argsort()
+        both = torch.cat([position[:, :dim], level[:, None]], 1)
+        return torch.nn.functional.normalize(both - both.mean(0), dim=0, eps=1e-300)
 
     # Opposite momenta cancel most of the sampling noise in the correlations.
     momentum = torch.randn_like(starts[:, :dim])
     position, momentum = starts.repeat(2, 1), torch.cat([momentum, -momentum])
-    first, length, best, least = standard(position), 0, 1, 2.0
+    size, force = kernel.leap, kernel._force(position)
+    first, length, best, least, fastest = standard(position), 0, 1, 0.99, 0.0
     while length < min(most, 2 * best + 4):
-        stride = min(1 + length // 6, most - length)
-        position, momentum = kernel._integrate(position, momentum, kernel.leap, kernel.leap, stride)
+        stride = min(1 + length // 4, most - length)
+        position, momentum, force = kernel._integrate(position, momentum, force, size, size, stride)
         length += stride
-        memory = (standard(position) * first).sum(0).max().item()
-        # Past the halfway mark only a clear gain counts, as noise may keep the goal out of reach.
-        if memory < least - 0.05 or memory > 0.6:
-            best, least = length, memory
-        if memory < 0.2:
-            return length
-    return best
+        left = (standard(position) * first).sum(0).nan_to_num(1.0).max().item()
+        memory = min(_WASTED + (1 - _WASTED) * max(left, _FORGOTTEN), 0.99)
+        # A segment's test costs about as much as two steps.
+        speed = -math.log(memory) / (length + 2)
+        if speed > fastest or least == 0.99:
+            best, least, fastest = length, memory, speed
+        if left < 2 * _FORGOTTEN:
+            break
+    return best, least

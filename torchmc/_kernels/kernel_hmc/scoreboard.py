@@ -21,14 +21,20 @@ class MixtureInfo(Info):
 
 
 class Scoreboard(Stateful):
-    """Per kind of move: the number made, and their summed acceptance and squared jump."""
+    """Per kind of move: the number made, and their summed acceptance and squared jump.
 
-    _keys = keys("totals")
+    Attributes:
+        before: The totals of ordinary moves when the present fit came in.
+    """
+
+    _keys = keys("totals before")
     totals: Tensor
+    before: Tensor
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._keep(totals=torch.zeros(3, 4, dtype=torch.float64, device=device))
+        totals = torch.zeros(3, 4, dtype=torch.float64, device=device)
+        self._keep(totals=totals, before=totals[:, FULL].clone())
 
     def add(self, kind: Tensor, accept_prob: Tensor, jump: Tensor) -> Tensor:
         """Record one step, and return its own totals."""
@@ -40,6 +46,22 @@ class Scoreboard(Stateful):
     def fade(self) -> None:
         """Mostly forget, because the surrogate has changed."""
         self.totals *= 0.15
+
+    def begin_trial(self) -> None:
+        self.before = self.totals[:, FULL].clone()
+
+    @property
+    def got_worse(self) -> bool:
+        """Whether ordinary moves have gained clearly less since `begin_trial` than before it."""
+        count, *old = self.before.tolist()
+        made, *new = (self.totals[:, FULL] - self.before).tolist()
+        if not (count and made):
+            return False
+        # Acceptance and jump both have a variance of about their mean, or less.
+        return any(
+            now / made < 0.85 * then / count - 1.5 * math.sqrt(then / count / made)
+            for then, now in zip(old, new, strict=True)
+        )
 
     def miss(self, noise_bias: float) -> float:
         """The share of ordinary moves lost to the surrogate's error, rather than to noise."""

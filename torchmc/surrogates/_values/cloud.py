@@ -39,6 +39,7 @@ class Cloud:
         depths: See `depths_below`, which also gives `unit`.
         axes: `[D, D]`; `points @ axes` are the standardised raw coordinates.
         void: The raw points of zero density.
+        kept: The mask of the raw points that are high enough to count.
         dense: Whether there are enough points for a full quadratic. If not, the coordinates are
             only standardised, since a diagonal quadratic does best along the user's own axes.
     """
@@ -53,6 +54,7 @@ class Cloud:
     axes: Tensor
     dense: bool
     void: Tensor
+    kept: Tensor
 
     @classmethod
     def of(cls, raw: Tensor, values: Tensor, level: float) -> "Cloud":
@@ -75,7 +77,9 @@ class Cloud:
         whitening = (rotation / root @ rotation.T) / sd[:, None]
         axes = rotation * root @ rotation.T
         points = deviation @ whitening
-        return cls(points, values, weights, depths, unit, centre, whitening, axes, dense, void)
+        return cls(
+            points, values, weights, depths, unit, centre, whitening, axes, dense, void, keep
+        )
 
     def uncoupled(self) -> "Cloud":
         """The same problem, with the same weights, for a diagonal quadratic."""
