@@ -33,7 +33,7 @@ def test_draws_follow_the_true_support(name):
     assert (np.abs(uniforms.mean((0, 1)) - 0.5) < 4.5 * mc.diagnostics.mcse(uniforms).numpy()).all()
 
 
-@pytest.mark.parametrize(("name", "init"), [("shifted", 1.0), ("scaled", 11.0), ("angle", 4.0)])
+@pytest.mark.parametrize(("name", "init"), [("shifted", 1.0), ("scaled", 11.0), ("angle", np.inf)])
 def test_a_start_outside_it_is_refused(name, init):
     with pytest.raises(ValueError, match="zero density"):
         mc.sample(PRIORS[name][0], init=init)

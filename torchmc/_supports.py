@@ -10,6 +10,15 @@ from torch import distributions as dist
 from torch.distributions import ComposeTransform, Distribution, Transform, biject_to, constraints
 from torch.distributions.transforms import identity_transform
 
+_RANGES = (
+    type(constraints.real),
+    constraints.greater_than,
+    constraints.greater_than_eq,
+    constraints.less_than,
+    constraints.interval,
+    constraints.half_open_interval,
+)
+
 
 def base_constraint(support: constraints.Constraint) -> constraints.Constraint:
     """Strip the wrappers that only regroup a constraint's axes."""
@@ -83,13 +92,22 @@ def within(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tenso
 
 def strictly_within(distribution: Distribution, value: Tensor) -> Tensor:
     """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
-    support, clear = support_of(distribution), value.isfinite()
-    if not support.is_discrete:
-        for side in ("lower_bound", "upper_bound"):
-            bound = getattr(base_constraint(support), side, None)
-            if bound is not None:
-                clear = clear & (value != bound)
-    return within(distribution, value, value.shape[:1]) & clear.reshape(len(value), -1).all(1)
+    support, core = support_of(distribution), unwrapped(distribution)
+    base = constraints.real if support.is_discrete else base_constraint(support)
+    lower, upper = getattr(base, "lower_bound", -math.inf), getattr(base, "upper_bound", math.inf)
+    inside = (value > lower) & (value < upper)
+    inside = inside.flatten(1).all(1) if inside.ndim > 1 else inside
+    if _is_range(core):
+        return inside
+    return inside & within(distribution, value, value.shape[:1])
+
+
+def _is_range(distribution: Any) -> bool:
+    """Whether all that lies between the declared bounds is in the support, for speed's sake."""
+    if hasattr(distribution, "_bijection"):
+        return all(_is_range(unwrapped(part)) for part in distribution.parts)
+    kind = type(base_constraint(support_of(distribution)))
+    return kind in _RANGES and not is_plain_transformed(distribution)
 
 
 class NoFixedMap(Transform):

@@ -8,6 +8,7 @@ common use, and score sensibly.
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from torchmc._distributions import declares_parameters
+from torchmc._distributions import declares_parameters, tensors_of
 from torchmc._supports import base_constraint, is_plain_transformed
 
 
@@ -86,7 +87,19 @@ def _own_parameters(law: Any) -> Iterator[tuple[constraints.Constraint, Tensor]]
 def _breaks(constraint: constraints.Constraint, value: Tensor) -> Tensor | None:
     if constraint is constraints.simplex:
         return (value < 0).any(-1)
-    return _outside(constraint, value) if constraint.is_discrete else ~constraint.check(value)
+    if constraint.is_discrete:
+        return _outside(constraint, value)
+    if not (constraint.event_dim or tensors_of(constraint)):
+        value = compact(value)
+    # NaN is a fault to report, and shows in the log density.
+    faulty = value.isnan()
+    faulty = faulty.flatten(-constraint.event_dim).any(-1) if constraint.event_dim else faulty
+    return ~(constraint.check(value) | faulty)
+
+
+def compact(value: Tensor) -> Tensor:
+    """Undo broadcasting, by which one scale has become as many as there are data."""
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())]
 
 
 def _outside(support: Any, value: Tensor) -> Tensor | None:
@@ -108,3 +121,13 @@ def _seen_from(law: Any, part: Distribution, mask: Tensor | None) -> Tensor | No
     if (count := min(count, mask.ndim)) > 0:
         mask = mask.flatten(-count).any(-1)
     return mask & getattr(law, "_mask", True)
+
+
+@contextmanager
+def no_validation() -> Iterator[None]:
+    """Validation branches on values, which `vmap` cannot do, and reads them from the device."""
+    before, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        yield
+    finally:
+        Distribution._validate_args = before

@@ -83,3 +83,12 @@ def test_the_advised_loop_gives_the_right_answer():
     draws = mc.importance_sample(mc.PyroTarget(model), num_particles=20_000, seed=0)
     row = draws.summary()["shift"]
     assert abs(row["mean"] + 0.2 * 9 / 9.89) < 4 * row["sd"] / math.sqrt(draws.ess)
+
+
+def test_a_parameter_that_is_nan_is_still_reported():
+    def model():
+        rate = pyro.sample("x", dist.Normal(0.0, 1.0)).sqrt()
+        pyro.sample("y", dist.Poisson(rate), obs=torch.tensor(1.0))
+
+    with pytest.warns(mc.SamplingWarning, match="returned NaN"):
+        mc.importance_sample(mc.PyroTarget(model), num_particles=400, seed=0)

@@ -13,6 +13,7 @@ from torchmc._rng import own_stream
 from torchmc._space import Space
 from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
 from torchmc._stateful import Stateful
+from torchmc._targets.crosstalk import Reductions, check_repeated
 from torchmc._targets.target import Target, Terms
 
 # The key in `State.extras` of the sign, `[C]`, of a likelihood estimate that can be negative.
@@ -41,13 +42,18 @@ class Density:
         self.traits = Traits(space, target.noisy, target._differentiable, target._simulates)
         self.tally = Tally(space)
         kind = type(target)
-        self._unbounded = (kind._terms, kind._likelihood) == (Target._terms, Target._likelihood)
-        self._unbounded &= all(
+        batched = (kind._terms, kind._likelihood) == (Target._terms, Target._likelihood)
+        self._may_mix_rows = batched and not target.noisy
+        self._unbounded = batched and all(
             site.transform is identity_transform and not site.discrete
             for site in space.sites.values()
         )
 
     def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
+        # Not in a resumed run, whose count of evaluations must equal that of an unbroken one.
+        first = self._may_mix_rows and self.tally.num_evaluations <= 1 < len(position)
+        if first and _is_eager(position) and not position.is_meta:
+            return self._first_batch(position, beta, grad)
         if grad:
             terms = self._terms_with_grad(position)
         else:
@@ -58,6 +64,20 @@ class Density:
         self.tally.note(position, value)
         value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
         return State(position, terms.log_prior, value, beta, terms.extras)
+
+    def _first_batch(self, position: Tensor, beta: Tensor, grad: bool) -> State:
+        self._may_mix_rows = False
+        with Reductions(len(position)) as reductions:
+            state = self(position, beta, grad=grad)
+        if reductions.first is not None:
+            values = state.log_likelihood
+            row = int(values.where(values.isfinite(), math.nan).nanmedian(0).indices)
+            # A batch of another size, but not of one, which a function may squeeze away.
+            rows = [row] * (3 if len(position) == 2 else 2)
+            again = self(position[rows], beta[rows]).log_likelihood[0].item()
+            point = self.space.describe(position[row])
+            check_repeated(values[row].item(), again, reductions.first, point)
+        return state
 
     def gradient(self, position: Tensor, beta: Tensor) -> Tensor:
         """`[C, D]`, the gradient of the log density alone: one backward pass instead of two."""
@@ -118,11 +138,13 @@ class Density:
 
 def _shield(position: Tensor) -> AbstractContextManager[None]:
     """Keep a target that reseeds torch from repeating the chain's proposals, unless in a trace."""
+    return own_stream(position.device) if _is_eager(position) else nullcontext()
+
+
+def _is_eager(position: Tensor) -> bool:
     if type(position) is not Tensor or torch.compiler.is_compiling():
-        return nullcontext()
-    if position.is_cuda and torch.cuda.is_current_stream_capturing():
-        return nullcontext()
-    return own_stream(position.device)
+        return False
+    return not (position.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _gradient(term: Tensor, leaf: Tensor) -> Tensor:

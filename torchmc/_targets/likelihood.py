@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.distributions import Distribution, constraints
 
 from torchmc._distributions import tensors_of
 from torchmc._evaluations.layout import BARE, numbers
+from torchmc._validity import compact, no_validation
 
 
 class Likelihood:
@@ -28,7 +28,7 @@ class Likelihood:
 
     def law(self, outputs: Any, point: Any) -> Any:
         """What the function returns for one point."""
-        with _no_validation():
+        with no_validation():
             return self.fn(outputs, point)
 
     def observed(self, law: Any, like: Tensor) -> list[tuple[str, Distribution, Tensor]]:
@@ -61,7 +61,7 @@ class Likelihood:
         law = self.law(outputs, point)
         parts = law if isinstance(law, Mapping) else {BARE: law}
         if self.data is not None or any(isinstance(p, Distribution) for p in parts.values()):
-            with _no_validation():
+            with no_validation():
                 return {name: _log_prob(name, *rest) for name, *rest in self.observed(law, like)}
         for part in parts.values():
             if not isinstance(part, Tensor):
@@ -154,19 +154,4 @@ def _argument_checks(law: Distribution) -> Iterator[Tensor]:
             continue
         # Whatever is NaN shows in the terms, and a matrix has been factorised already.
         if rule is not constraints.real and rule.event_dim < 2:
-            yield rule.check(value if rule.event_dim or tensors_of(rule) else _compact(value)).all()
-
-
-def _compact(value: Tensor) -> Tensor:
-    """Undo broadcasting, by which one noise scale has become as many as there are data."""
-    return value[tuple(slice(None if stride else 1) for stride in value.stride())]
-
-
-@contextmanager
-def _no_validation() -> Iterator[None]:
-    """Validation branches on values, which `vmap` cannot do, and reads them from the device."""
-    before, Distribution._validate_args = Distribution._validate_args, False
-    try:
-        yield
-    finally:
-        Distribution._validate_args = before
+            yield rule.check(value if rule.event_dim or tensors_of(rule) else compact(value)).all()

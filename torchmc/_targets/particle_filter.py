@@ -1,8 +1,7 @@
 """The likelihood of a state-space model, estimated by a bootstrap particle filter."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributions import Distribution, Normal
 from torchmc._checks import as_float_tensor, check_int, check_memory
 from torchmc._space import UNNAMED, Prior, Values, by_name
 from torchmc._targets.target import Target
+from torchmc._validity import checked_log_prob, compact, invalid_parameters, no_validation
 from torchmc._weights import systematic
 
 # Parameters are filtered in groups of about this many particles, which stay in the CPU's cache.
@@ -108,7 +108,7 @@ class ParticleFilter(Target):
         start = start or Filtered(data.new_zeros(count, dtype=torch.float64), None)
         group = max(1, _GROUP_PARTICLES // size) if data.device.type == "cpu" else count
         results = []
-        with _without_validation():
+        with no_validation():
             for rows in (slice(i, i + group) for i in range(0, count, group)):
                 theta = {name: part[rows] for name, part in parts.items()}
                 total, states = start.log_likelihood[rows], start.states
@@ -189,17 +189,25 @@ class ParticleFilter(Target):
 
 
 def _draw(law: Distribution) -> Tensor:
+    """One draw; NaN where a parameter is invalid, for which torch often draws all the same."""
     if type(law) is Normal and law.loc.is_floating_point():
         # float32 noise is several times quicker to draw, and far finer than a filter's error.
         noise = torch.randn(law.batch_shape, dtype=torch.float32, device=law.loc.device)
-        return noise.to(torch.result_type(law.loc, law.scale)).mul_(law.scale).add_(law.loc)
+        scale = compact(law.scale)
+        scale = scale.where(scale >= 0, math.nan)
+        return noise.to(torch.result_type(law.loc, scale)).mul_(scale).add_(law.loc)
     # A reparameterised draw is quicker, and gives NaN where `sample` might raise.
-    return law.rsample() if law.has_rsample else law.sample()
+    if not law.has_rsample:
+        return law.sample()
+    draw, invalid = law.rsample(), invalid_parameters(law)
+    if invalid is None:
+        return draw
+    return draw.masked_fill(invalid[(..., *[None] * len(law.event_shape))], math.nan)
 
 
 def _log_prob(law: Distribution, value: Tensor) -> Tensor:
     if type(law) is not Normal:
-        return law.log_prob(value)
+        return checked_log_prob(law, value)
     # The usual law gets a version that allocates two tensors instead of eight.
     score = (value - law.loc).div_(law.scale)
     return law.scale.log().to(score).addcmul_(score, score, value=0.5).add_(_HALF_LOG_2PI).neg_()
@@ -212,14 +220,3 @@ def _checked(name: str, law: Any) -> Distribution:
             "torch.distributions.Distribution, not a draw from one."
         )
     return law
-
-
-@contextmanager
-def _without_validation() -> Iterator[None]:
-    """Validation reads back from the device, and raises where a weight should just be zero."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
