@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.distributions.transforms import identity_transform
 from torchmc._checks import as_float_tensor
 from torchmc._distributions import cast_distribution
 from torchmc._priors import Period, Turned, off_the_seam, period_of
-from torchmc._supports import NoFixedMap, bijection_onto, strictly_within, support_of, unwrapped
+from torchmc._supports import Interior, NoFixedMap, bijection_onto, support_of, unwrapped
 
 Values = Tensor | dict[str, Tensor]
 # A distribution of torch or SciPy, a list of scalar ones, a dict of those, or a `UnitCube`.
@@ -58,8 +59,16 @@ class Site:
     discrete: bool = False
     period: Period | None = None
 
+    @cached_property
+    def contains(self) -> Interior:
+        """From values `[C, ...]` to whether each lies strictly inside the prior's support."""
+        assert self.prior is not None
+        return Interior(self.prior)
+
     def free(self, position: Tensor) -> Tensor:
         """This site's part of `position` `[..., D]`, in its own shape."""
+        if not self.free_shape:
+            return position[..., self.columns.start]
         return position[..., self.columns].reshape(position.shape[:-1] + self.free_shape)
 
     def constrain(self, free: Tensor) -> Tensor:
@@ -168,7 +177,7 @@ class Space:
             if site.prior is None:
                 continue
             if site.discrete or site.transform is not identity_transform:
-                inside = inside & strictly_within(site.prior, value)
+                inside = inside & site.contains(value)
             total = total + sum_rows(site.prior.log_prob(value))
             if jacobian and site.transform is not identity_transform:
                 total = total + sum_rows(site.transform.log_abs_det_jacobian(free, value))
@@ -260,7 +269,7 @@ class Space:
         for name, site in self.sites.items():
             support = constraints.real if site.prior is None else support_of(site.prior)
             value = parts[name]
-            inside = site.prior is None or strictly_within(site.prior, value).all()
+            inside = site.prior is None or site.contains(value).all()
             if not (inside and site.free(position).isfinite().all()):
                 raise ValueError(
                     f"{argument} gives {name!r} the value {value.squeeze(0).tolist()}, which has "

@@ -72,9 +72,21 @@ def bijection_onto(distribution: Any) -> Transform:
     if not isinstance(distribution.support, constraints.Constraint):
         raise NotImplementedError
     support = support_of(distribution)
-    return (
-        identity_transform if base_constraint(support) is constraints.real else biject_to(support)
-    )
+    if base_constraint(support) is constraints.real:
+        return identity_transform
+    transform = biject_to(support)
+    parts = getattr(transform, "parts", [])
+    return _Stretched(parts) if type(support) in _RANGES and len(parts) == 2 else transform
+
+
+class _Stretched(ComposeTransform):
+    """torch's exponential or logistic map and its affine one, with a much quicker Jacobian."""
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        head: Any = self.parts[0]
+        scale = vars(self.parts[1])["scale"]
+        stretch = scale.abs().log() if isinstance(scale, Tensor) else math.log(abs(scale))
+        return head.log_abs_det_jacobian(x, None) + stretch
 
 
 def within(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tensor:
@@ -90,20 +102,29 @@ def within(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tenso
     return inside
 
 
-def strictly_within(distribution: Distribution, value: Tensor) -> Tensor:
-    """`[C]` bool. Bounds count as outside: a continuous value only meets one by rounding."""
-    support, core = support_of(distribution), unwrapped(distribution)
-    base = constraints.real if support.is_discrete else base_constraint(support)
-    lower, upper = getattr(base, "lower_bound", -math.inf), getattr(base, "upper_bound", math.inf)
-    inside = (value > lower) & (value < upper)
-    inside = inside.flatten(1).all(1) if inside.ndim > 1 else inside
-    if _is_range(core):
-        return inside
-    return inside & within(distribution, value, value.shape[:1])
+class Interior:
+    """Tests values `[C, ...]` for lying in a support, and off its bounds if it is continuous.
+
+    A continuous value meets a bound only by rounding.
+    """
+
+    def __init__(self, distribution: Distribution) -> None:
+        support = support_of(distribution)
+        base = constraints.real if support.is_discrete else base_constraint(support)
+        self.lower = getattr(base, "lower_bound", -math.inf)
+        self.upper = getattr(base, "upper_bound", math.inf)
+        self.further = None if _is_range(unwrapped(distribution)) else distribution
+
+    def __call__(self, value: Tensor) -> Tensor:
+        inside = (value > self.lower) & (value < self.upper)
+        inside = inside.flatten(1).all(1) if inside.ndim > 1 else inside
+        if self.further is None:
+            return inside
+        return inside & within(self.further, value, value.shape[:1])
 
 
 def _is_range(distribution: Any) -> bool:
-    """Whether all that lies between the declared bounds is in the support, for speed's sake."""
+    """Whether all that lies between the declared bounds is in the support."""
     if hasattr(distribution, "_bijection"):
         return all(_is_range(unwrapped(part)) for part in distribution.parts)
     kind = type(base_constraint(support_of(distribution)))

@@ -22,7 +22,7 @@ def sample_briefly(target):
 )
 def test_a_reduction_over_the_chains_is_refused(driver, reduce):
     torch.manual_seed(0)
-    target = mc.Target(lambda v: -((v["shift"] + reduce(v["parts"]) - 10) ** 2), PRIOR)
+    target = mc.Target(lambda v: -((v["shift"] + reduce(v["parts"])) ** 2), PRIOR)
     with pytest.raises(ValueError, match=r"mixes up the points of a batch.*dim=-1"):
         driver(target)
 

@@ -25,8 +25,8 @@ from torchmc._results.derived import beside
 from torchmc._results.summary import printable
 from torchmc._rng import seeded
 from torchmc._space import Values, by_name
-from torchmc._targets.likelihood import _no_validation
 from torchmc._targets.simulator import Simulator
+from torchmc._validity import no_validation
 from torchmc._weights import systematic
 
 _NUM_SAMPLES = 4000
@@ -186,7 +186,7 @@ def _replicated(model: Simulator, outputs: Tensor, values: Values) -> tuple[Valu
         triples = model._observations.observed(law, outputs)
         observed = {name: data.clone() for name, _, data in triples}
         try:
-            with _no_validation():
+            with no_validation():
                 for name, part, data in triples:
                     new.setdefault(name, []).append(_sample_like(part, data))
         except NotImplementedError:

@@ -26,7 +26,6 @@ from torchmc._results import Chains, Particles, Posterior, SamplingWarning
 from torchmc._results.summary import flatten
 from torchmc._rng import seeded
 from torchmc._space import Space, by_name
-from torchmc._supports import strictly_within
 from torchmc._targets.simulator import Simulator
 from torchmc._targets.target import Target
 from torchmc._weights import merge_copies
@@ -203,7 +202,7 @@ def _log_prior(space: Space, values: dict[str, Tensor], *, jacobian: bool = Fals
     position = space.unconstrain(as_seen(values, space))
     for name, site in space.sites.items():
         if site.discrete and site.prior is not None:  # a category must exist to be looked up
-            inside = strictly_within(site.prior, values[name])
+            inside = site.contains(values[name])
             position[~inside, site.columns] = site.prior.sample().flatten().to(position)
     again, log_prior = space.log_prior(position, jacobian=jacobian)
     # A map onto a support clamps what lies outside it, so only the way back tells.

@@ -17,7 +17,7 @@ from torch.distributions import (
 from torchmc._distributions import map_tensors
 from torchmc._priors import fold, folded_log_prob
 from torchmc._space import Site, Space
-from torchmc._supports import strictly_within, support_of, within
+from torchmc._supports import support_of, within
 
 
 def draw(distribution: Distribution, shape: Any = ()) -> Tensor:
@@ -41,7 +41,7 @@ def to_free(site: Site, value: Tensor, dtype: torch.dtype) -> Tensor:
     free = site.transform.inv(value).reshape(len(value), -1)
     if site.prior is None:
         return free
-    return torch.where(strictly_within(site.prior, value)[:, None], free, math.nan)
+    return torch.where(site.contains(value)[:, None], free, math.nan)
 
 
 def joint_log_prob(distribution: Distribution, value: Tensor, lead: torch.Size) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
@@ -35,7 +36,9 @@ class Elementwise(Distribution):
     def _broadcast(self, value: Any) -> Tensor:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             value = torch.as_tensor(value, dtype=self.like.dtype, device=self.like.device)
-        return torch.broadcast_to(value, torch.broadcast_shapes(value.shape, self.batch_shape))
+        if value.shape[value.ndim - len(self.batch_shape) :] == self.batch_shape:
+            return value
+        return value.expand(np.broadcast_shapes(value.shape, self.batch_shape))
 
 
 def between(lower: Tensor, upper: Tensor) -> constraints.Constraint | None:
