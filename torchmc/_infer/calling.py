@@ -93,8 +93,8 @@ class CallingEvaluator(Evaluator):
         return joined(parts) if parts else None
 
     def _send(self, ticket: Ticket, rows: Tensor) -> None:
-        values, log_prior = self.model.space.log_prior(self.model.position(ticket.points))
-        arrays, inside = self.target._on_host(values), log_prior[rows].isfinite()
+        arrays = self.target._on_host(self.model.values(ticket.points))
+        inside = self.model.log_prior(ticket.points)[rows].isfinite()
         wanted = rows[inside].tolist()
         sent, ticket.skipped = wanted[: self.left], wanted[self.left :]
         order = _Order(ticket, len(sent))

@@ -19,7 +19,7 @@ from torchmc._learn.evaluated import Evaluated, joined
 
 # Shares of the evaluations that follow the surrogate, a widened surrogate, and the proposal. The
 # last two see mass that the surrogate lacks, and teach it the tails.
-_DESIGN = 0.55, 0.3, 0.15
+_DESIGN = 0.3, 0.4, 0.3
 _BLOCK = 4096
 # Candidates that are kept, as numbers.
 _MAX_NUMBERS = 2**24

@@ -136,10 +136,14 @@ class Linearised(Climber):
         if not (hope > 0.02 and length > 0):
             self.promise, self._age = (0.0, 0) if fresh else (math.inf, math.inf)
             return
-        outputs = warp((yield trial[None]).outputs[0], self._logged)
+        answer = yield trial[None]
+        outputs = warp(answer.outputs[0], self._logged)
         gain = -math.inf
         if outputs.isfinite().all():
-            trial, value, _ = self._maximise(trial, outputs, 0.0, 1)
+            value = answer.log_density.item()
+            # The fast parameters were set for the prediction, so they are off if that was.
+            if len(self.model.fast) and value < hoped - max(0.3, 0.3 * hope):
+                trial, value, _ = self._maximise(trial, outputs, 0.0, 1)
             gain = value - self.value
             # What a wild step shows says little about the slope here.
             if gain > -3 * hope - 3:
@@ -182,9 +186,9 @@ class Linearised(Climber):
         free = torch.arange(model.dim, device=origin.device) if radius else model.fast
         axes = torch.eye(model.dim).to(origin)[free]
         is_slow = torch.isin(free, slow).to(origin)
-        point, value, factor = origin, predicted(origin[None]).item(), self.factor
-        for _ in range(num_steps if len(free) else 0):
-            gradient, curvature = _derivatives(predicted, point, axes)
+        point, factor = origin, self.factor
+        for step in range(num_steps):
+            value, gradient, curvature = _derivatives(predicted, point, axes)
             sizes, turn = torch.linalg.eigh(curvature)
             sizes = sizes.abs().clamp(min=_LONGEST**-2)
             factor = turn * sizes.rsqrt()
@@ -201,15 +205,15 @@ class Linearised(Climber):
             gain = best.item() - value
             if gain > 0:
                 point, value = origin + offsets[row], best.item()
-            if not gain > 0.02:
+            if not gain > 0.02 + 0.15 * (value - self.value) * (step > 0):
                 break
         return point, value, factor
 
 
 def _derivatives(
     fn: Callable[[Tensor], Tensor], point: Tensor, axes: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradient and the negative Hessian along `axes` `[K, D]`, from one batch of calls."""
+) -> tuple[float, Tensor, Tensor]:
+    """The value, gradient and the negative Hessian along `axes` `[K, D]`, from one batch of calls."""
     size, count = 1e-4, len(axes)
     first, second = torch.triu_indices(count, count, device=point.device)
     pairs = axes[first] + axes[second]
@@ -218,4 +222,8 @@ def _derivatives(
     curvature = point.new_zeros(count, count)
     curvature[first, second] = curvature[second, first] = up[first] + up[second] - both
     gradient = ((up - down) / (2 * size)).nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100)
-    return gradient, (curvature / size**2).nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100)
+    return (
+        values[0].item(),
+        gradient,
+        (curvature / size**2).nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100),
+    )

@@ -1,7 +1,7 @@
 """Search, learn, check and answer: what to do next, and when to stop."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import torch
 
@@ -22,6 +22,8 @@ _GROWTH = 0.3
 _BLUR = 0.4
 _NUM_DRAWS = 10_000
 _MAX_REGIONS = 48
+# A check that finds this many nats less evidence than the last was drawn in the wrong place.
+_SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
 
@@ -47,7 +49,7 @@ class Course:
         self.doing, self.learned = "drawing from the prior", 0
         self.path: list[tuple[int, float, float]] = []
         self.distances: list[tuple[int, float]] = []
-        self.num_mapped = 0
+        self.num_mapped, self.level = 0, -math.inf
         self._fit_seconds = 1.0
 
     def flow(self) -> Iterator[None]:
@@ -109,7 +111,8 @@ class Course:
             levels = self.evaluator.table.log_density
             patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item())]
         if self.atlas is None or len(patches) > len(self.atlas.patches):
-            self.atlas, self.check, self.answer = Atlas(model, patches), None, None
+            self.atlas = Atlas(model, patches)
+            self.check = self.previous = self.answer = None
 
     def _region_of(self, peak: Peak) -> int | None:
         """The region whose surrogate already knows of `peak`."""
@@ -144,15 +147,23 @@ class Course:
             if self.check is None:
                 self.check = Check(self.atlas)
                 evaluator.withdraw()
-            yield from self._measure(self.check)
+            verdict = yield from self._measure(self.check)
             if self.answer is not None or not evaluator.left:
                 return
             self.doing = "learning"
             self._feed(self.check)
             yield
             self.learned += self.check.asked
-            self.atlas = self.atlas.refitted(evaluator.table)
-            self.previous, self.check = self.check, None
+            # A surrogate that has invented a peak draws its region away from the real mass.
+            level = -math.inf if verdict is None else verdict.real.log_evidence
+            surprises = evaluator.table.points[:0]
+            if self.previous is None or level > self.level - _SETBACK:
+                self.previous, self.level = self.check, level
+                surprises = surprises if verdict is None else verdict.surprises
+            else:
+                self.level -= _SETBACK
+                self.atlas = self.previous.atlas
+            self.atlas, self.check = self.atlas.refitted(evaluator.table, surprises), None
 
     def _feed(self, check: Check) -> None:
         """Queue enough points to keep the workers busy during a fit. The next one uses them."""
@@ -167,9 +178,14 @@ class Course:
         assert self.atlas is not None
         slow = len(self.model.slow)
         least = 5 * (slow + 1) if self.model.has_outputs else (slow + 4) * (slow + 9) // 2 + 10
-        return int(max(least * len(self.atlas.patches) ** 0.8, _GROWTH * self.learned))
+        return int(
+            max(
+                least * len(self.atlas.patches) ** 0.8,
+                _GROWTH * self.learned / (3 if self.atlas.growth > self.tolerance / 2 else 1),
+            )
+        )
 
-    def _measure(self, check: Check) -> Iterator[None]:
+    def _measure(self, check: Check) -> Generator[None, None, Verdict | None]:
         """Evaluate fresh points until the check passes, or a new fit promises to pass sooner."""
         evaluator, goal = self.evaluator, max(self._batch(), check.asked)
         self.doing = "checking"
@@ -188,7 +204,7 @@ class Course:
             count = check.num_answered
             verdict = judge(check) if count else None
             if verdict is None:
-                return
+                return None
             estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
             needed = self._needed(estimate, count)
             self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
@@ -196,11 +212,11 @@ class Course:
                 answer = self.conclude(check)
                 if answer is not None and answer.error <= self.tolerance:
                     self.answer = answer
-                    return
+                    return verdict
                 needed = 1.5 * count
             if not evaluator.left or self._refit_pays(verdict, needed, count):
                 self.distances.append((self.learned, verdict.distance))
-                return
+                return verdict
             goal = count + min(max(math.ceil(1.05 * needed) - count, count // 8 + 4), 2 * count)
 
     def _routes(self, verdict: Verdict) -> list[Estimate]:

@@ -11,6 +11,8 @@ from torchmc._infer.events import Tally
 
 # Beyond this total variation, the surrogate's draws may mislead in ways that no bin shows.
 _MAX_DISTANCE = 0.22
+_SETTLED = 0.01
+_SURPRISE = 2.5
 
 
 class Estimate(NamedTuple):
@@ -48,6 +50,8 @@ class Verdict(NamedTuple):
     corrected: Estimate
     distance: float
     lost: float
+    surprises: Tensor
+    tail: float
 
 
 def judge(check: Check) -> Verdict | None:
@@ -61,9 +65,16 @@ def judge(check: Check) -> Verdict | None:
     log_ratio = log_total - sample.guessed[~lost].logsumexp(0).clamp(min=-1e300).item()
     logs = torch.where(lost, sample.guessed + log_ratio, sample.real)
     real, guessed = logs.softmax(0), sample.guessed.clamp(min=-1e300).softmax(0)
+    # A region that has just grown may well grow on, and no draw can show that.
+    unseen = max(2 * check.atlas.growth - _SETTLED, 0.0)
     lost_mass, residuals = real[lost].sum().item(), real - guessed
     distance = residuals.abs().sum().item() / 2
     bins, empty = events.bins(sample.rows.points, sample.owner), Tally.empty(events)
+
+    excess = empty.plus(bins, residuals).sums[: events.dim, [0, -1]]
+    tail = excess.max().item()
+    surprising = (real > _SURPRISE * guessed) & (real * count > 2)
+    surprises = sample.rows.points[surprising][real[surprising].argsort(descending=True)]
 
     def worst(variances: Tensor) -> float:
         return events.multiplier * variances[: events.num_direct].max().sqrt().item()
@@ -84,7 +95,7 @@ def judge(check: Check) -> Verdict | None:
         True,
         worst(variances),
         0.0,
-        lost_mass,
+        lost_mass + unseen,
         log_evidence,
         evidence_error,
         masses,
@@ -98,7 +109,7 @@ def judge(check: Check) -> Verdict | None:
         False,
         worst(variances),
         worst(blur),
-        lost_mass + (distance if distance > _MAX_DISTANCE else 0.0),
+        lost_mass + unseen + (distance if distance > _MAX_DISTANCE else 0.0),
         check.design.log_scale + math.log(own.item() / check.size) + log_ratio,
         math.sqrt(total + max(candidates, 0.0)),
         masses,
@@ -108,4 +119,4 @@ def judge(check: Check) -> Verdict | None:
         by_real = by_real._replace(
             log_evidence=corrected.log_evidence, log_evidence_error=corrected.log_evidence_error
         )
-    return Verdict(sample, real, by_real, corrected, distance, lost_mass)
+    return Verdict(sample, real, by_real, corrected, distance, lost_mass, surprises, tail)

@@ -138,7 +138,7 @@ class Evaluator:
         self.spent += min(len(points), tally.num_evaluations - before)
         model.density.raise_on_infinite()
         values = state.log_likelihood.double()
-        if model.space.free_log_prior(position[:1]) is None:
+        if model.joint:
             values = values + state.log_prior + log_jacobian
         return model.scored(points, values[:, None], points[:, :0])
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LEVELS = 0.04, 0.12, 0.25, 0.38, 0.5, 0.62, 0.75, 0.88, 0.96
+_LEVELS = 0.01, 0.05, 0.14, 0.25, 0.38, 0.5, 0.62, 0.75, 0.86, 0.95, 0.99
 NUM_BINS = len(_LEVELS) + 1
 # Linear combinations of the parameters that are watched beside the parameters themselves.
 _NUM_VIEWS = 6

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._infer.prior_table import Exact, Table
 from torchmc._learn.coordinates import Coordinates, fit_coordinates
 from torchmc._learn.evaluated import Evaluated
 from torchmc._space import UNNAMED, Space, by_name
@@ -58,6 +59,7 @@ class Model:
         has_outputs: Whether outputs are learned, and not the value itself.
         slow: `[S]`, the columns on which what is learned depends.
         fast: The other columns.
+        joint: Whether the prior comes only with an evaluation, and so is part of the value.
     """
 
     def __init__(self, density: Density, coordinates: Coordinates) -> None:
@@ -69,6 +71,13 @@ class Model:
         for name in self.simulator._fast if self.simulator and self.has_outputs else ():
             is_fast[self.space.sites[name].columns] = True
         self.slow, self.fast = (~is_fast).nonzero()[:, 0], is_fast.nonzero()[:, 0]
+        self.joint = self.space.free_log_prior(self.position(coordinates.centre[None])) is None
+        circles, rounding = coordinates.periodic, torch.finfo(self.space.dtype).eps
+        if not self.joint:
+            self._log_prior = Table(self._exact_log_prior, circles, rounding, summed=True)
+        self._values: Exact = self._exact_values
+        if self.simulator and all(s.shape == s.free_shape for s in self.space.sites.values()):
+            self._values = Table(self._exact_values, circles, rounding, summed=False)
 
     @classmethod
     def of(cls, density: Density) -> Self:
@@ -85,17 +94,23 @@ class Model:
 
     def log_prior(self, points: Tensor) -> Tensor:
         """`[N]`, the part of the log density that is known without an evaluation."""
+        return torch.zeros_like(points[:, 0]) if self.joint else self._log_prior(points)[:, 0]
+
+    def _exact_log_prior(self, points: Tensor) -> Tensor:
         position, log_jacobian = self.coordinates.position(points)
         known = self.space.free_log_prior(position.to(self.space.dtype))
-        return torch.zeros_like(log_jacobian) if known is None else known + log_jacobian
+        assert known is not None
+        return (known + log_jacobian)[:, None]
+
+    def _exact_values(self, points: Tensor) -> Tensor:
+        return torch.cat(
+            [part.reshape(len(points), -1) for part in self.values(points).values()], 1
+        )
 
     def log_density(self, points: Tensor, outputs: Tensor) -> Tensor:
         """`[N]`, given the `outputs` `[N, M]` at `points`; without outputs, a column of values."""
-        if self.has_outputs:
-            total = sum(self._prior_and_likelihood(points, outputs))
-        else:
-            total = self.log_prior(points) + outputs[:, 0]
-        return torch.nan_to_num(total, -math.inf, -math.inf, -math.inf)  # type: ignore[arg-type]
+        value = self._log_likelihood(points, outputs) if self.has_outputs else outputs[:, 0]
+        return (self.log_prior(points) + value).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def plain_log_density(self, rows: Evaluated) -> Tensor:
         """`[N]`, the log of prior times likelihood in the parameters as the user states them."""
@@ -105,11 +120,16 @@ class Model:
         )
         return value.nan_to_num(-math.inf, -math.inf, -math.inf)
 
-    def _prior_and_likelihood(self, points: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def _log_likelihood(self, points: Tensor, outputs: Tensor) -> Tensor:
         assert self.simulator is not None
-        position, log_jacobian = self.coordinates.position(points)
-        values, log_prior = self.space.log_prior(position)
-        return log_prior + log_jacobian, self.simulator._log_likelihood(outputs, values)
+        parts = self._values(points).split(
+            [site.shape.numel() for site in self.space.sites.values()], 1
+        )
+        sites = zip(self.space.sites.items(), parts, strict=True)
+        values = {name: part.reshape(-1, *site.shape) for (name, site), part in sites}
+        return self.simulator._log_likelihood(
+            outputs, values if self.space.named else values[UNNAMED]
+        )
 
     def scored(self, points: Tensor, results: Tensor, derived: Tensor) -> Evaluated:
         """A table from what calls returned: `results` `[N, M]`, outputs or one column of values."""
@@ -119,7 +139,7 @@ class Model:
                 points, torch.full_like(points[:, 0], -math.inf), results[:, :1] * math.nan, derived
             )
         if self.simulator and not self.has_outputs:
-            results = self._prior_and_likelihood(points, results)[1][:, None]
+            results = self._log_likelihood(points, results)[:, None]
         if not self.has_outputs:
             results = results.where(results > _NO_DENSITY, math.nan)
         return Evaluated(points, self.log_density(points, results), results, derived)

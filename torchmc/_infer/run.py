@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._infer import saved as packing
+import torchmc._infer.saved as packing
 from torchmc._infer.calling import open_evaluator
 from torchmc._infer.course import Course
 from torchmc._infer.model import Model

@@ -80,12 +80,16 @@ def _restore_search(search: Search, saved: Mapping[str, Any]) -> None:
     search.suggest(saved["starts"])
 
 
-def _pack_atlas(atlas: Atlas | None) -> list[Any] | None:
-    return None if atlas is None else [_pack(patch) for patch in atlas.patches]
+def _pack_atlas(atlas: Atlas | None) -> dict[str, Any] | None:
+    if atlas is None:
+        return None
+    return {"patches": [_pack(patch) for patch in atlas.patches], "growth": atlas.growth}
 
 
-def _unpack_atlas(model: Model, saved: list[Any] | None) -> Atlas | None:
-    return None if saved is None else Atlas(model, [_unpack(patch) for patch in saved])
+def _unpack_atlas(model: Model, saved: Mapping[str, Any] | None) -> Atlas | None:
+    if saved is None:
+        return None
+    return Atlas(model, [_unpack(patch) for patch in saved["patches"]], saved["growth"])
 
 
 def _pack_check(check: Check | None) -> dict[str, Any] | None:
@@ -116,6 +120,7 @@ def pack_course(course: Course) -> dict[str, Any]:
         "check": _pack_check(course.check),
         "previous": _pack_check(course.previous),
         "learned": course.learned,
+        "level": course.level,
         "path": list(course.path),
         "distances": list(course.distances),
     }
@@ -127,4 +132,5 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.check = _unpack_check(course, saved["check"])
     course.previous = _unpack_check(course, saved["previous"])
     course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
+    course.level = saved["level"]
     course.path, course.distances = list(saved["path"]), list(saved["distances"])

@@ -22,7 +22,10 @@ _OVERLAP = 0.03
 # once, and what a peak that the surrogate has invented can do.
 _CAP = 40.0
 # The widened density keeps this share of its draws' worth for the posterior itself.
-_WIDENING = 0.55
+_WIDENING = 0.45
+# Ground is new where the proposal's log density has risen by this much.
+_NEW_GROUND = 3.0
+_MAX_MOVES = 3
 
 
 class Pool(NamedTuple):
@@ -77,10 +80,15 @@ def widening(pool: Pool) -> float:
 
 @dataclass(frozen=True)
 class Atlas:
-    """The regions. A point belongs to the one that is likeliest to have drawn it."""
+    """The regions. A point belongs to the one that is likeliest to have drawn it.
+
+    Attributes:
+        growth: The share of the mass on ground that the atlas before this one did not cover.
+    """
 
     model: Scorer
     patches: list[Patch]
+    growth: float = 0.0
 
     @property
     def log_masses(self) -> Tensor:
@@ -124,19 +132,36 @@ class Atlas:
         dim = len(self.patches[0].origin)
         return int((4000 + 500 * dim) * len(self.patches) ** 0.6)
 
-    def refitted(self, table: Evaluated) -> "Atlas":
-        """Learn from `table`, and move the regions to where the new surrogates have their mass."""
-        atlas = Atlas(self.model, [p.refitted(self.model, table) for p in self.patches])
-        for _ in range(2):
-            pool = atlas.draw(atlas.pilot_size)
-            pairs = atlas._overlaps(pool)
-            moved = [
-                atlas._moved(p, pool.take(pool.owner == i)) for i, p in enumerate(atlas.patches)
-            ]
-            atlas = Atlas(self.model, moved)
-        return atlas._merged(pairs, table)._pruned()
+    def refitted(self, table: Evaluated, surprises: Tensor) -> "Atlas":
+        """Learn from `table`, and move the regions to where the new surrogates have their mass.
 
-    def _moved(self, patch: Patch, pool: Pool) -> Patch:
+        Args:
+            surprises: `[N, D]`, points that had far more mass than was thought, the worst first.
+        """
+        atlas = Atlas(self.model, [p.refitted(self.model, table) for p in self.patches])
+        for move in range(_MAX_MOVES):
+            pool = atlas.draw(atlas.pilot_size)
+            novelty = pool.log_proposal - self.log_joint(pool.points).logsumexp(0)
+            log_weights = pool.log_density - pool.log_proposal
+            weights = capped(log_weights).softmax(0)
+            uncovered = weights[log_weights >= log_cap(log_weights, _CAP / 4)].sum().item()
+            growth, pairs = weights[novelty > _NEW_GROUND].sum().item(), atlas._overlaps(pool)
+            moved = []
+            for index, (old, patch) in enumerate(zip(self.patches, atlas.patches, strict=True)):
+                rows = (pool.owner == index).nonzero()[:, 0]
+                rows = rows[old.is_within_reach(self.model, pool.points[rows])]
+                moved.append(atlas._moved(patch, pool.take(rows), novelty[rows]))
+            atlas = Atlas(self.model, moved)
+            if not (uncovered > 0.01 and (move == 0 or growth > 0.01)):
+                break
+        atlas = atlas._merged(pairs, table)._pruned()
+        owner = atlas.log_joint(surprises).argmax(0)
+        patches = [
+            p.scouting(self.model, surprises[owner == i]) for i, p in enumerate(atlas.patches)
+        ]
+        return Atlas(self.model, patches, growth)
+
+    def _moved(self, patch: Patch, pool: Pool, novelty: Tensor) -> Patch:
         dim, finite = len(patch.origin), int(pool.log_density.isfinite().sum())
         if finite < 4 * dim + 8:  # others have taken its ground
             return replace(patch, log_mass=self.log_masses.max().item() - 2 * _NEGLIGIBLE)
@@ -144,7 +169,11 @@ class Atlas:
         log_mass = capped(log_weights).logsumexp(0).item() - math.log(pool.size)
         ratio = min(_CAP, max(2.0, len(log_weights) / (40 * dim)))
         wide = capped(widening(pool) * pool.log_density - pool.log_proposal, ratio).log_softmax(0)
-        target = torch.logaddexp(capped(log_weights, ratio).log_softmax(0), wide)
+        # The third part is the frontier: mass that the proposal lacks now, or lacked before.
+        plain = capped(log_weights, ratio).log_softmax(0)
+        lack = (plain + math.log(len(plain)) + novelty).clamp(0, 2 * _NEW_GROUND)
+        frontier = capped(plain + lack, 2 * ratio).log_softmax(0)
+        target = torch.stack([plain, wide + 0.5, frontier]).logsumexp(0)
         ordered, order = pool.log_density.sort()
         floor = ordered[(wide[order].exp().cumsum(0) > 0.03).byte().argmax()].item()
         angles = pool.points * (2 * math.pi / TURN)

@@ -16,6 +16,9 @@ _PROCESS_ROWS, _NETWORK_ROWS = 1500, 700
 # A process that is this near, in nats, is not worth a rival.
 _GOOD_ENOUGH = 0.15
 _HELD_OUT = 12
+# A process of a log likelihood invents peaks between its rows unless it is this near, in nats; and
+# it has done so if it predicts this much more than any evaluation gave. A network seldom does.
+_UNSAFE, _INVENTED = 0.3, 3.0
 # Log likelihoods more than this below the floor are compressed, so that cliffs do no harm.
 _CLIFF = 8.0
 # The log odds of a successful run where the regression on labels of 1 and -1 gives 1.
@@ -72,11 +75,17 @@ class Local(NamedTuple):
 
 
 def fit_local(
-    lesson: Lesson, origin: Tensor, whitening: Tensor, logged: Tensor | None, last: Local | None
+    lesson: Lesson,
+    origin: Tensor,
+    whitening: Tensor,
+    probes: Tensor,
+    logged: Tensor | None,
+    last: Local | None,
 ) -> Local:
     """Fit a process, a network or both, and keep the one that predicts held-out rows better.
 
     Args:
+        probes: `[P, F]`, whitened inputs in and round the region, at which nothing is known.
         logged: `[M]`, the outputs to learn as logs.
         last: The previous fit, whose network is trained on.
     """
@@ -98,18 +107,20 @@ def fit_local(
         codec = last.codec if last and inherited else fit_codec(lesson.outputs, weights, logged)
         codes = codec.encode(lesson.outputs)
 
+    scalar, trained = lesson.outputs is None, None
     regression: Process | Network | None = None
     error = math.inf
     if not inherited or count < _NETWORK_ROWS:
         head = lesson.take(slice(_PROCESS_ROWS))
         regression, residuals = fit_process(head.inputs, codes[:_PROCESS_ROWS], head.slack)
         error = _typical(residuals, weights[:_PROCESS_ROWS])
-    scalar = lesson.outputs is None
-    enough = _NETWORK_ROWS if scalar else _PROCESS_ROWS
-    hopeful = count >= max(enough, 1.5 * rivalled) and not (scalar and error < _GOOD_ENOUGH)
+        if scalar and (error > _UNSAFE or regression(probes).max() > codes.max() + _INVENTED):
+            regression, error = None, math.inf
+    hopeful = count >= max(_NETWORK_ROWS, 1.5 * rivalled) and not (scalar and error < _GOOD_ENOUGH)
     if regression is None or hopeful:
-        start = _reframed(last, origin, whitening, codec) if last and inherited else None
-        network, rival = _fit_network(start, lesson, codes, weights, regression is not None)
+        if last is not None and inherited:
+            trained = _reframed(last, origin, whitening, codec)
+        network, rival = _fit_network(trained, lesson, codes, weights, regression is not None)
         rivalled = count
         if regression is None or rival < error:
             regression = network
@@ -166,6 +177,10 @@ def _fit_network(
     held[_PROCESS_ROWS:] = False
     held &= contested
     network = start or new_network(lesson.inputs, None if scalar else codes.shape[1])
-    steps = (500 if start else 900) + len(codes) // 20
-    network = train(network, lesson.inputs, loss, weights * ~held, min(steps, 1500))
+    steps = (300 if start else 900) + len(codes) // 20
+    shares = weights * ~held
+    if start is not None:  # rows that it has got wrong are few, and hold all that is new
+        misses = (start(lesson.inputs) - codes).norm(dim=1) / (1 + lesson.depth)
+        shares = shares * (1 + misses / (4 * misses.median() + 1e-30)).clamp(max=6).nan_to_num(6)
+    network = train(network, lesson.inputs, loss, shares, min(steps, 1500))
     return network, _typical(network(lesson.inputs[held]) - codes[held], weights[held])

@@ -18,6 +18,10 @@ _MAX_ROWS = 24_000
 # Points nearer than this, in the region's own units, count once. Differences come in such bunches.
 _CELL = 0.08
 _BLOCK = 2**19
+_FRAME_DRAWS = 4000
+# In its own units, how far past its typical radius a region may spread before it is tested there.
+_REACH = 4.0
+_SCOUTS, _SCOUT_SHARE = 6, 0.07
 
 
 class Scorer(Protocol):
@@ -53,7 +57,8 @@ class Patch:
         """`[N]`. It integrates to less than one if the mixture reaches past half a turn."""
         rows = max(256, _BLOCK // self.mixture.centres.numel())
         unrolled = model.coordinates.near(points, self.origin)
-        return torch.cat([self.mixture.log_prob(part) for part in unrolled.split(rows)])
+        parts = [self.mixture.log_prob(part) for part in unrolled.split(rows) if len(part)]
+        return torch.cat([points[:0, 0], *parts])
 
     def draw(self, model: Scorer, count: int) -> Tensor:
         """`count` draws of the mixture, less those that lie past half a turn."""
@@ -90,11 +95,28 @@ class Patch:
         factors = torch.linalg.qr(mixture.factors[:, slow].mT, mode="r")[1].mT
         marginal = Mixture(mixture.shares, mixture.centres[:, slow], factors)
         parts = model.coordinates.near(points, self.origin)[:, slow].split(4096)
-        return torch.cat([marginal.whiten(part).square_().sum(1).amin(0) for part in parts]).sqrt()
+        squares = [marginal.whiten(part).square_().sum(1).amin(0) for part in parts if len(part)]
+        return torch.cat([points[:0, 0], *squares]).sqrt()
+
+    def is_within_reach(self, model: Scorer, points: Tensor) -> Tensor:
+        """`[N]` bool: whether a surrogate that has learned this region is believed at `points`."""
+        return self.radii(model, points) < math.sqrt(len(model.slow)) + _REACH
+
+    def scouting(self, model: Scorer, points: Tensor) -> "Patch":
+        """With a component at each of the first few `points`, shaped as the nearest one is."""
+        points, mixture = model.coordinates.near(points[:_SCOUTS], self.origin), self.mixture
+        if not len(points):
+            return self
+        nearest = mixture.log_joint(points)[0].argmax(0)
+        shares = torch.cat([mixture.shares, torch.full_like(points[:, 0], _SCOUT_SHARE)])
+        factors = torch.cat([mixture.factors, mixture.factors[nearest]])
+        mixture = Mixture(shares / shares.sum(), torch.cat([mixture.centres, points]), factors)
+        return replace(self, mixture=mixture)
 
     def refitted(self, model: Scorer, table: Evaluated) -> "Patch":
         """With a surrogate that has learned the rows of `table` in and round the region."""
-        origin, whitening = self._frame(model)
+        features = model.coordinates.features(self.draw(model, _FRAME_DRAWS), model.slow)
+        origin, whitening = _frame(model, features)
         edge, radii = math.sqrt(len(model.slow)) + 2, self.radii(model, table.points)
         inputs = (model.coordinates.features(table.points, model.slow) - origin) @ whitening
         failed = table.outputs[:, 0].isnan()
@@ -114,23 +136,23 @@ class Patch:
         outputs = table.outputs[rows] if model.has_outputs else None
         lesson = Lesson(inputs[rows], values, outputs, depth[rows], slack[rows])
         logged = always_positive(table.outputs) if model.has_outputs else None
-        local = fit_local(lesson, origin, whitening, logged, self.local)
+        local = fit_local(
+            lesson, origin, whitening, 1.3 * (features - origin) @ whitening, logged, self.local
+        )
         return replace(self, local=local, age=self.age + 1)
 
-    def _frame(self, model: Scorer) -> tuple[Tensor, Tensor]:
-        """The mean of the features here, and their principal axes scaled to unit variance."""
-        features = model.coordinates.features(self.draw(model, 4000), model.slow)
-        origin, covariance = features.mean(0), torch.atleast_2d(features.T.cov())
-        # On a short arc the radius is nearly constant, and must not be stretched to unit size.
-        sines = model.coordinates.periodic[model.slow].nonzero()[:, 0].tolist()
-        for cosine, sine in enumerate(sines, len(model.slow)):
-            radial = torch.zeros_like(origin)
-            radial[[sine, cosine]] = origin[[sine, cosine]]
-            covariance += (covariance[sine, sine] + covariance[cosine, cosine]) * radial.outer(
-                radial
-            )
-        variances, axes = torch.linalg.eigh(covariance)
-        return origin, axes * variances.clamp(min=1e-15 * variances[-1] + 1e-30).rsqrt()
+
+def _frame(model: Scorer, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of a region's `features`, and their principal axes scaled to unit variance."""
+    origin, covariance = features.mean(0), torch.atleast_2d(features.T.cov())
+    # On a short arc the radius is nearly constant, and must not be stretched to unit size.
+    sines = model.coordinates.periodic[model.slow].nonzero()[:, 0].tolist()
+    for cosine, sine in enumerate(sines, len(model.slow)):
+        radial = torch.zeros_like(origin)
+        radial[[sine, cosine]] = origin[[sine, cosine]]
+        covariance += (covariance[sine, sine] + covariance[cosine, cosine]) * radial.outer(radial)
+    variances, axes = torch.linalg.eigh(covariance)
+    return origin, axes * variances.clamp(min=1e-15 * variances[-1] + 1e-30).rsqrt()
 
 
 def _distinct(inputs: Tensor) -> Tensor:
