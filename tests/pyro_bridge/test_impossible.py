@@ -92,3 +92,23 @@ def test_a_parameter_that_is_nan_is_still_reported():
 
     with pytest.warns(mc.SamplingWarning, match="returned NaN"):
         mc.importance_sample(mc.PyroTarget(model), num_particles=400, seed=0)
+
+
+def test_a_covariance_that_is_not_positive_definite_is_rejected_and_reported():
+    def model():
+        covariance = torch.eye(2) + pyro.sample("r", dist.Normal(0.0, 1.0)) * (1 - torch.eye(2))
+        pyro.sample("y", dist.MultivariateNormal(torch.zeros(2), covariance), obs=torch.eye(2)[0])
+
+    with pytest.warns(mc.SamplingWarning, match="returned NaN"):
+        draws = mc.importance_sample(mc.PyroTarget(model), num_particles=300, seed=0)
+    assert draws.expectation(lambda v: v["r"].abs() >= 1) == 0
+
+
+@pytest.mark.parametrize("law", [mc.Periodic(0, 1), torch.distributions.Uniform(0.0, 1.0)])
+def test_a_plate_repeats_a_distribution_that_is_not_pyros(law):
+    def model():
+        with pyro.plate("rows", 3), pyro.plate("columns", 2):
+            pyro.sample("a", law)
+
+    draws = mc.importance_sample(mc.PyroTarget(model), num_particles=8, seed=0).samples["a"]
+    assert draws.shape == (8, 2, 3) and len(draws.unique()) == 48

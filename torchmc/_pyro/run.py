@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import Delta, Unit
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import _Subsample
 from torch import Tensor
@@ -46,7 +48,7 @@ class Layout:
         cuts: Whether latent values leave autograd's sight.
         improper: The sites from whose prior one cannot draw.
         copied: The sites whose distribution is replaced by a copy: it was made with validation on,
-            outside the model, or has integers for real parameters.
+            outside the model, has integers for real parameters, or is not Pyro's and in a plate.
         checked: The observed sites whose data lie within their bounds wherever the chain is.
         guarded: The sites whose distribution may be given parameters that it does not allow.
     """
@@ -90,7 +92,7 @@ class Run(Messenger):
         self.batched, self.scored, self.last = batched, scored, last
         self.free: dict[str, Tensor] = {}
         self.values: dict[str, Tensor] = {}
-        self.stopped = False
+        self.stopped = self._singular = False
         self._sites: dict[str, Message] = {}
         self._priors: list[tuple[Message, Tensor]] = []
         self._likelihoods: list[tuple[Message, Tensor]] = []
@@ -100,10 +102,16 @@ class Run(Messenger):
     def execute(self, model: Callable[[], object]) -> "Run":
         """Run `model`, which has its arguments bound."""
         with suppress(_Stop), self:
-            if self.scored and self.layout.discrete:
-                self._enumerated(model)
-            else:
-                model()
+            try:
+                if self.scored and self.layout.discrete:
+                    self._enumerated(model)
+                else:
+                    model()
+            except torch.linalg.LinAlgError:
+                # A covariance that is not positive definite, which Pyro's kernels reject as well.
+                if self.batched or not self.scored:
+                    raise
+                self.stopped = self._singular = True
         if not self.stopped and len(self.free) != len(self.layout.latents):
             raise _changed(next(name for name in self.layout.latents if name not in self.free))
         return self
@@ -135,7 +143,7 @@ class Run(Messenger):
             raise ValueError(f"The model has two sites named {name!r}; give each its own name.")
         self._sites[name] = msg
         if self._needs_copy(msg):
-            fn = msg["fn"] = _usable(fn)
+            fn = msg["fn"] = _usable(fn, msg)
         if msg["value"] is None:
             self._supply(msg)
         elif "_enumerate_dim" in msg["infer"]:
@@ -231,6 +239,8 @@ class Run(Messenger):
 
     def densities(self, like: Tensor, *, jacobian: bool) -> tuple[Tensor, Tensor]:
         """Return the log prior and the log likelihood, as scalars."""
+        if self._singular:
+            return like.new_zeros(()), like.new_full((), math.nan)
         if self.stopped:
             return like.new_full((), -math.inf), like.new_full((), -math.inf)
         if self.layout.discrete:
@@ -253,7 +263,12 @@ def replay(free: Mapping[str, Tensor]) -> Choose:
     return lambda site, _: free[site["name"]]
 
 
-def _usable(fn: Any) -> Any:
+def _usable(fn: Any, site: Message) -> Any:
+    if site["value"] is None and not isinstance(fn, TorchDistributionMixin):
+        # Plates broadcast Pyro's own distributions only, and would leave one value for all entries.
+        frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
+        shapes = [(frame.size, *[1] * (-frame.dim - 1)) for frame in frames]
+        fn = fn.expand(torch.Size(np.broadcast_shapes(fn.batch_shape, *shapes))) if frames else fn
     whole = {id(tensor) for group in integer_parameters(fn) for tensor in group}
     return map_tensors(fn, lambda t: t * 1.0 if id(t) in whole else t, validate=False)
 

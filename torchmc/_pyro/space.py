@@ -24,6 +24,8 @@ from torchmc._supports import NoFixedMap, base_constraint
 
 # Maps one row, and whether it runs under vmap, to some tensors.
 RowFunction = Callable[[Tensor, bool], tuple[Tensor, ...]]
+# Random points to try for one at which the model's covariances are positive definite.
+_LOOKS = 20
 
 
 class _AllDrawn(BaseException):
@@ -73,9 +75,15 @@ class ModelSpace(Space):
 
     def _look(self, start: Start, dtype: torch.dtype | None, device: torch.device | None) -> Survey:
         with torch.no_grad(), self._running():
-            survey = Survey(start, dtype, device)
-            self._runs += 1
-            self.layout = survey.look(self.model)
+            for tries_left in reversed(range(1 if start.values else _LOOKS)):
+                survey = Survey(start, dtype, device)
+                self._runs += 1
+                try:
+                    self.layout = survey.look(self.model)
+                    break
+                except torch.linalg.LinAlgError:
+                    if not tries_left:
+                        raise
             later = list(self.layout.latents.values())[1:]
             if self.layout.reads and any(_could_move(s.support) and not s.moving for s in later):
                 # Bounds that pass through Python numbers show their dependence only by changing.
@@ -152,6 +160,8 @@ class ModelSpace(Space):
                     if counted and self.noisy and job not in self._vectorised:
                         self._check_noise(job, batched, rows)
                     results = batched(rows, True)
+                except torch.linalg.LinAlgError:  # of some rows, which the loop rejects
+                    self._runs += counted
                 except Exception:
                     # The loop raises the error again if it is the model's own.
                     if self._vectorised.get(job):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from pyro.distributions import Delta
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
@@ -160,7 +161,8 @@ class Survey(Run):
         if site["value"] is None and isinstance(fn, Distribution):
             with self.watch.paused():
                 check_parameters(f"The prior of {name!r}", fn)
-            if integer_parameters(fn):
+            foreign = site["cond_indep_stack"] and not isinstance(fn, TorchDistributionMixin)
+            if foreign or integer_parameters(fn):
                 self.layout.copied.add(name)
         while fn is not None and not getattr(fn, "_validate_args", False):
             fn = getattr(fn, "base_dist", None)
