@@ -154,6 +154,14 @@ class FromScipy(Elementwise):
     def support(self) -> constraints.Constraint:
         return self._support
 
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        if "icdf" in self._exact or not hasattr(self.law, "rvs"):
+            return super().sample(sample_shape)
+        # For many families SciPy finds each quantile by a search, but has a quick way to draw.
+        stream = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        draws = self.law.rvs(size=tuple(self._extended_shape(sample_shape)), random_state=stream)
+        return _tensor(draws).to(self.like)
+
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._broadcast(value)
         if "log_density" in self._exact:
