@@ -45,13 +45,13 @@ def numpy_estimate(inputs, signs, lengths, rng, num_draws=100):
     return constant + special.logsumexp(log_weights) - math.log(num_draws)
 
 
-def timed(job, repeats):
-    """The least of several wall-clock times, in ms; reading the result waits for a GPU."""
+def timed(job, repeats, clock=time.process_time):
+    """The least of several times, in ms; reading the result waits for a GPU."""
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = clock()
         float(job().sum())
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return 1e3 * min(times)
 
 
@@ -90,8 +90,9 @@ def accelerator(quick, device):
     print(f"{f'Glass, {len(lengths)} chains':22}{'CPU ms':>9}{f'{device} ms':>10}{'speed-up':>10}")
     for approximation in ("laplace", "ep"):
         target = mc.gp.GPClassification(*mc.gp.load_glass(whiten=True), approximation=approximation)
-        host = timed(partial(target, {"lengthscale": lengths}), 2)
-        there = timed(partial(target.to(device), {"lengthscale": lengths.to(device)}), 4)
+        host = timed(partial(target, {"lengthscale": lengths}), 2, time.perf_counter)
+        job = partial(target.to(device), {"lengthscale": lengths.to(device)})
+        there = timed(job, 4, time.perf_counter)
         print(f"{approximation:22}{host:9.1f}{there:10.1f}{host / there:10.1f}")
 
 

@@ -80,9 +80,9 @@ def main(num_seeds):
     for name, f, a, u, exact in genz_family():
         rows = []
         for method in (ours, scipys):
-            began = time.perf_counter()
+            began = time.process_time()
             values, errors = np.array([method(f, a, u, seed) for seed in range(num_seeds)]).T
-            milliseconds = 1000 * (time.perf_counter() - began) / num_seeds
+            milliseconds = 1000 * (time.process_time() - began) / num_seeds
             miss = np.abs(values - exact)
             rms = np.sqrt(np.mean(miss**2)) / abs(exact)
             rows.append((rms, np.mean(miss <= 2 * errors), milliseconds))

@@ -1,5 +1,7 @@
 """Compare `minimize` and `anneal` with SciPy: constraints, many starts, and global minima.
 
+Times are CPU seconds on one thread.
+
 Run as `python examples/benchmarks/optimization.py [--quick] [--part PART]`.
 """
 
@@ -128,7 +130,7 @@ def many_starts(quick):
     header(caption, "Method", "Seconds", "Time / torchmc's", "Ends with gradient < 1e-4")
     ours = None
     for name in ("torchmc", "L-BFGS-B", "BFGS"):
-        began = time.perf_counter()
+        began = time.process_time()
         if name == "torchmc":
             ends = mc.minimize(rosenbrock, starts).x.numpy()
         else:
@@ -136,7 +138,7 @@ def many_starts(quick):
                 scipy.optimize.minimize(rosenbrock_with_gradient, x, jac=True, method=name).x
                 for x in starts
             ]
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         ours = ours or seconds
         flat = sum(np.abs(rosenbrock_with_gradient(x)[1]).max() < 1e-4 for x in ends)
         row(name, f"{seconds:.2f}", f"{seconds / ours:.1f}", flat)
@@ -176,7 +178,7 @@ def global_run(f, seed, ours):
     half = np.full(10, HALF_WIDTHS[f])
     # Schwefel's minimum is already off centre, and lower ones lie just outside its box.
     shift = np.random.default_rng(seed).uniform(-0.4, 0.4, 10) * half * (f is not schwefel)
-    began = time.perf_counter()
+    began = time.process_time()
     if ours:
         centre = torch.tensor(shift)
         best = mc.anneal(lambda x: f(x - centre, torch), bounds=(-half, half), seed=seed)
@@ -185,7 +187,7 @@ def global_run(f, seed, ours):
         box = scipy.optimize.Bounds(-half, half)
         best = scipy.optimize.dual_annealing(lambda x: f(x - shift, np), box, seed=seed)
         value, spent = best.fun, best.nfev
-    return value < 1e-4, spent, time.perf_counter() - began
+    return value < 1e-4, spent, time.process_time() - began
 
 
 def global_minima(quick):
