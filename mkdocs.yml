@@ -6,6 +6,7 @@ validation:
 nav:
   - Home: index.md
   - Defining targets: targets.md
+  - Priors: priors.md
   - Runs and results: results.md
   - Samplers: samplers.md
   - Kernel HMC: kernel-hmc.md
