@@ -234,7 +234,9 @@ def test_wrong_evaluations_from_elsewhere_are_noticed_behind_right_ones(tmp_path
     target = mc.BlackBox(Model(), PRIOR, archive=tmp_path)
     walk(target)
     mc.Archive(tmp_path).add(ROWS[:1], [-7.5])
-    with pytest.raises(ValueError, match=r"was -7\.5, and is now -6\.5"):
+    with pytest.raises(
+        ValueError, match=r"were added, from row \d+ .* was -7\.5, and is now -6\.5"
+    ):
         walk(target)
 
 

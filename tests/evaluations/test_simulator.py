@@ -161,6 +161,29 @@ def test_one_archive_serves_other_data_but_no_other_simulator(tmp_path):
         model(lambda p: line(p)[1:], archive=tmp_path)(POINTS)
 
 
+def test_a_dict_of_outputs_comes_back_from_a_csv_file(tmp_path):
+    def simulate(p):
+        return {"first": 0, "rest": line(p)[1:]} if p["slope"] < 2 else math.nan, {"top": 1}
+
+    options = {"likelihood": halves, "data": {"early": 0.5, "late": DATA[1:]}}
+    first, second = model(simulate, **options), model(simulate, **options)
+    expected = first(POINTS)
+    first.archive.to_pandas().to_csv(tmp_path / "table.csv")
+    table = pd.read_csv(tmp_path / "table.csv")
+    with pytest.raises(ValueError, match="list its names"):
+        second.archive.add(table)
+    second.archive.add(table, outputs=["first", "rest"], derived=["top"])
+    assert second(POINTS).equal(expected) and len(second.archive) == len(table) + 1
+    assert second.archive.to_pandas()["top"][0] == 1
+
+
+@pytest.mark.parametrize("driver", [mc.sample, mc.smc, mc.infer])
+def test_when_every_run_fails_the_error_says_how(driver):
+    target = model(lambda p: p["typo"], reject_on=KeyError)
+    with pytest.raises((ValueError, RuntimeError), match="first failed with: KeyError: 'typo'"):
+        quietly(driver, target, max_evaluations=2000 if driver is mc.smc else 60)
+
+
 def test_outputs_from_a_table_round_trip():
     first, second = model(), model(lambda p: 1 // 0)
     first(POINTS)

@@ -87,9 +87,9 @@ class Archive:
                 DataFrame with the columns that `to_pandas` gives. Leave out fast parameters.
             log_likelihood: `[N]`, for a `BlackBox`: what its function returns, without the prior.
                 NaN is a failed call. By default the DataFrame's column of this name.
-            outputs: For a `Simulator`: an array `[N, ...]` or a dict of them. By default the
-                DataFrame's columns.
-            derived: A dict of arrays `[N, ...]`.
+            outputs: For a `Simulator`: an array `[N, ...]` or a dict of them; or the names of
+                the DataFrame's columns that make up that dict. By default, as in this archive.
+            derived: A dict of arrays `[N, ...]`, or names of the DataFrame's columns.
         """
         stored = self._layout("points") if len(self) else None
         known = {name: self._layout(name) for name in ("outputs", "derived")}

@@ -120,7 +120,10 @@ class Child:
             return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return 0
 
-    __del__ = end
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then `os` is gone, and the child ends by itself once its pipes are closed.
+        if not exiting():
+            self.end()
 
 
 class InChild:

@@ -28,7 +28,7 @@ class Ledger:
 
     Attributes:
         num_charged: The calls that `evaluate` has made.
-        num_lost: Calls that timed out or killed their process, and `loss`, the first of them in words.
+        num_lost: Calls that timed out or killed their process; `loss` describes the first.
         latest: The results of the last `evaluate`.
     """
 
@@ -39,6 +39,7 @@ class Ledger:
         self.start = len(self.archive)
         self.num_charged = self.num_lost = self._num_returned = 0
         self.loss = ""
+        self._failure: str | None = None
         self.latest: list[Evaluation] = []
         self._checked = self._owes_repeat = self._seen_result = False
         self._replayed, self._counted = range(0), set[int]()
@@ -89,6 +90,12 @@ class Ledger:
         if difference is None:
             return
         found = f"at {describe(earlier.point)} {difference}"
+        if stored and (added := self.archive._database.fact("unchecked")) is not None:
+            raise ValueError(
+                f"The evaluations that were added, from row {added} of to_pandas() on, are of "
+                f"another model: {found}. Check their units, their precision, and that they leave "
+                "out the prior. Then add the right rows to a new archive."
+            )
         if stored:
             remedy = "choose another path" if self.archive.path else "make a new target"
             raise ValueError(
@@ -104,11 +111,17 @@ class Ledger:
             self._lose(evaluation)
             return
         self._num_returned += 1
+        self._failure = self._failure or evaluation.message
         if evaluation.status == "ok":
             self._see(evaluation)
             if self._owes_repeat:
                 self._owes_repeat = False
                 calls.repeat(evaluation, partial(self._judge, evaluation, stored=False))
+
+    def explain(self, error: BaseException) -> None:
+        """If every call has failed, that is the likely cause of `error`, and may be a mere bug."""
+        if self._failure and not self._seen_result:
+            error.add_note(f"No call has succeeded. The first failed with: {self._failure}")
 
     def _see(self, evaluation: Evaluation) -> None:
         if not self._seen_result and (first_result := self._first_result()):

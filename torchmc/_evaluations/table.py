@@ -87,15 +87,20 @@ def from_user(
         points = table.take(expected.shapes, "parameter")
         if values is None and outputs is None:
             values, outputs = table.results(known["outputs"])
+        elif _are_names(outputs):
+            outputs = table.take(outputs, "output")
         if derived is None:
-            derived = table.take([n for n in known["derived"].shapes if table.has(n)], "quantity")
+            derived = [name for name in known["derived"].shapes if table.has(name)]
+        if _are_names(derived):
+            derived = table.take(derived, "quantity")
         status = table.status()
     elif not isinstance(points, Mapping):
         points = _from_matrix(_array("points", points), expected)
     if (values is None) == (outputs is None):
         raise ValueError(
             "Pass either `log_likelihood` (for a BlackBox) or `outputs` (for a Simulator), or a "
-            "DataFrame with columns of that name."
+            "DataFrame with columns of that name. For a dict of outputs, list its names: "
+            "outputs=['height', 'flow']."
         )
     points = _arrays("points", points)
     if outputs is not None:
@@ -122,6 +127,10 @@ def from_user(
     if status is not None:
         found = np.where(np.isin(status, STATUSES[1:]), status, found)
     return Given(points, values.ravel().tolist(), outputs, derived, found.tolist())
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
 
 def _finite_rows(arrays: Arrays, count: int) -> np.ndarray:

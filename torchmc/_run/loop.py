@@ -87,6 +87,7 @@ class Loop:
                     self._step_to_end(job)
                     result = self._conclude(job)
             except BaseException as error:
+                job.density.target._explain(error)
                 self._attach_result(job, error)
                 raise
         for message in result.warnings:

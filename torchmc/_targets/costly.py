@@ -164,6 +164,9 @@ class CostlyTarget(Target):
     def _restore_account(self, saved: Mapping[str, Any]) -> None:
         self._ledger.restore(saved, shared=self._reuses)
 
+    def _explain(self, error: BaseException) -> None:
+        self._ledger.explain(error)
+
     def _default_archive(self, path: PathLike) -> None:
         """Keep evaluations at `path`, those so far included, unless the user has chosen a place."""
         if self._given:

@@ -20,7 +20,7 @@ from torchmc._targets.likelihood import Likelihood
 from torchmc._targets.target import Target
 
 # Outputs go through the likelihood in blocks of about this many numbers, to bound its temporaries.
-_BLOCK = 2**22
+_BLOCK = 2**20
 
 
 class Simulator(CostlyTarget):

@@ -155,6 +155,9 @@ class Target(nn.Module):
     def _restore_account(self, saved: Mapping[str, Any]) -> None:
         """Go on from an `_account`."""
 
+    def _explain(self, error: BaseException) -> None:
+        """Add to the error that ends a run whatever the target knows of its cause."""
+
     def _release(self) -> None:
         """End any processes that the target has started for a run."""
 
