@@ -15,7 +15,10 @@ nav:
   - GP classification: gp.md
   - SMC and evidence: smc.md
   - Optimisation and integration: optimization.md
-  - Long runs and clusters: long-runs.md
+  - Long runs: long-runs.md
+  - The archive of evaluations: archive.md
+  - External programs and servers: external.md
+  - Workers and clusters: cluster.md
   - Compilation and CUDA: gpu.md
   - Plots: plots.md
   - Benchmarks: benchmarks.md

@@ -27,13 +27,6 @@ SHAPE = np.exp(-0.7 * np.arange(4))
 DATA = np.array([1.2, 0.3, 0.4, 0.0])
 
 
-@pytest.fixture(scope="module")
-def decay(tmp_path_factory):
-    path = tmp_path_factory.mktemp("with space") / "decay"
-    subprocess.run(["cc", Path(__file__).with_name("decay.c"), "-o", path, "-lm"], check=True)
-    return path
-
-
 def assert_conjugate(simulate, executor):
     """With the rate fixed, the height's posterior and the evidence are Gaussian."""
     prior = {"height": dist.Normal(0.0, 1.0)}
