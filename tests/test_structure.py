@@ -16,9 +16,11 @@ LAYERS = [
     "_run",
     "_analysis _infer _integration _mcmc _smc optimize",
     "_pyro demo gp plot",
+    "bridges",
 ]
 LAYER_OF = {part: rank for rank, parts in enumerate(LAYERS) for part in parts.split()}
 ONLY_IMPORTER = {"pyro": "_pyro", "gpytorch": "gp", "matplotlib": "plot"}
+ONLY_IMPORTER |= dict.fromkeys(["bilby", "cobaya", "pypesto"], "bridges")
 
 
 def imports_of(path):

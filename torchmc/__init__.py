@@ -106,6 +106,8 @@ else:
             return _import_module(f"torchmc.{name}")
         if name in ("PyroKernel", "PyroTarget"):
             return getattr(_import_module("torchmc._pyro"), name)
+        if name == "get_cobaya_class":  # what Cobaya asks of a module that is named as a sampler
+            return lambda: _import_module("torchmc.bridges.cobaya").TorchMC
         raise AttributeError(f"module 'torchmc' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
