@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmc._infer.model import Model
 from torchmc._learn.evaluated import Evaluated
-from torchmc.surrogates._emulators.outputs import unwarp, warp
+from torchmc.surrogates._emulators.outputs import always_positive, unwarp, warp
 
 # Yields points `[N, D]`, and is sent what came back.
 Asking = Generator[Tensor, Evaluated, None]
@@ -26,11 +26,17 @@ class Climber(ABC):
         value: Its log density.
         factor: `[D, D]`, a square root of the covariance of a Gaussian that fits there.
         promise: How many more nats it expects to gain.
+        precision: A gain, in nats, that is too small to seek.
     """
 
     def __init__(self, model: Model, start: Evaluated) -> None:
         self.model, self.point, self.value = model, start.points[0], start.log_density.item()
         self.factor, self.promise = torch.eye(model.dim).to(self.point), math.inf
+        self.precision = 0.02
+
+    def finish(self, factor: Tensor | None, precision: float) -> None:
+        """Go to the very top of a peak, whose `factor` may be known from an earlier climb."""
+        self.factor, self.precision = self.factor if factor is None else factor, precision
 
     @abstractmethod
     def advance(self) -> Asking:
@@ -48,6 +54,10 @@ class QuasiNewton(Climber):
         super().__init__(model, start)
         self._last: tuple[Tensor, Tensor] | None = None
         self._scaled, self._stalls = False, 0
+
+    def finish(self, factor: Tensor | None, precision: float) -> None:
+        super().finish(factor, precision)
+        self._scaled = factor is not None
 
     def advance(self) -> Asking:
         gradient = yield from self._gradient()
@@ -67,7 +77,9 @@ class QuasiNewton(Climber):
 
     def _gradient(self) -> Generator[Tensor, Evaluated, Tensor]:
         axes, widths, _ = torch.linalg.svd(self.factor)
-        sizes = (0.03 * widths).clamp(1e-7, 0.01 if self._scaled else 1e-3)
+        sizes = (min(0.03, self.precision**0.5) * widths).clamp(
+            1e-7, 0.01 if self._scaled else 1e-3
+        )
         sizes = sizes * (-1) ** self._stalls
         slopes = ((yield self.point + (axes * sizes).T).log_density - self.value) / sizes
         return axes @ slopes.nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100)
@@ -133,7 +145,7 @@ class Linearised(Climber):
         trial, hoped, self.factor = self._maximise(self.point, self._outputs, self._radius, 4)
         step, hope = (trial - self.point)[slow], hoped - self.value
         length, fresh = step.norm().item(), self._age == 0
-        if not (hope > 0.02 and length > 0):
+        if not (hope > self.precision and length > 0):
             self.promise, self._age = (0.0, 0) if fresh else (math.inf, math.inf)
             return
         answer = yield trial[None]
@@ -167,7 +179,7 @@ class Linearised(Climber):
             self._age = math.inf
 
     def _differences(self) -> Asking:
-        size = min(0.01, max(0.05 * self._radius, 1e-5))
+        size = min(0.01, self.precision**0.5 / 10, max(0.05 * self._radius, 1e-5))
         steps = size * torch.eye(self.model.dim).to(self.point)[self.model.slow]
         outputs = warp((yield self.point + steps).outputs, self._logged)
         slopes = (outputs - self._outputs) / size
@@ -205,15 +217,22 @@ class Linearised(Climber):
             gain = best.item() - value
             if gain > 0:
                 point, value = origin + offsets[row], best.item()
-            if not gain > 0.02 + 0.15 * (value - self.value) * (step > 0):
+            if not gain > self.precision + 0.15 * (value - self.value) * (step > 0):
                 break
         return point, value, factor
+
+
+def new_climber(model: Model, start: Evaluated, table: Evaluated) -> Climber:
+    """The climber that suits `model`, at the one row `start`."""
+    if model.has_outputs:
+        return Linearised(model, start, always_positive(table.outputs))
+    return QuasiNewton(model, start)
 
 
 def _derivatives(
     fn: Callable[[Tensor], Tensor], point: Tensor, axes: Tensor
 ) -> tuple[float, Tensor, Tensor]:
-    """The value, gradient and the negative Hessian along `axes` `[K, D]`, from one batch of calls."""
+    """The value, gradient and negative Hessian along `axes` `[K, D]`, from one batch of calls."""
     size, count = 1e-4, len(axes)
     first, second = torch.triu_indices(count, count, device=point.device)
     pairs = axes[first] + axes[second]

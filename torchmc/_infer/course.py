@@ -1,6 +1,7 @@
 """Search, learn, check and answer: what to do next, and when to stop."""
 
 import math
+import time
 from collections.abc import Callable, Generator, Iterator
 
 import torch
@@ -26,6 +27,9 @@ _MAX_REGIONS = 48
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
+# A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
+# it must pass one more in which it does not.
+_ROUNDS_PER_DOUBT = 5
 
 
 class Course:
@@ -35,6 +39,8 @@ class Course:
         doing: A few words for the progress bar.
         learned: How many evaluations have gone into the last fit.
         path: For each look at a check, the evaluations spent, the error and the log evidence.
+        num_grown: How many rounds have shown signs of mass beyond the regions.
+        restless: How many rounds must still pass without such signs.
         distances: For each round, its `learned` and the total variation that was measured.
     """
 
@@ -50,12 +56,14 @@ class Course:
         self.path: list[tuple[int, float, float]] = []
         self.distances: list[tuple[int, float]] = []
         self.num_mapped, self.level = 0, -math.inf
+        self.num_grown = self.restless = 0
         self._fit_seconds = 1.0
 
     def flow(self) -> Iterator[None]:
         evaluator, search = self.evaluator, self.search
         if self.atlas is None:
-            yield from self._first_search()
+            self.doing = "searching"
+            yield from search.begin(math.ceil(_SEARCH_SHARE * evaluator.limit))
             if search.starts is None:
                 return
         while True:
@@ -74,17 +82,6 @@ class Course:
                 self._map_new_peaks()
                 if self.answer is not None:
                     return
-
-    def _first_search(self) -> Iterator[None]:
-        evaluator, search = self.evaluator, self.search
-        limit = math.ceil(_SEARCH_SHARE * evaluator.limit)
-        count = min(search.first_draws, max(1, limit // 4))
-        yield from search.draw(max(count - search.num_drawn, 0), limit)
-        while search.starts is None and evaluator.left:
-            yield from search.draw(search.first_draws, evaluator.limit)
-        if search.starts is not None and not self.model.noisy:
-            self.doing = "searching"
-            yield from search.run(limit)
 
     def _map_new_peaks(self) -> None:
         """Give a region to each peak that may matter and has none."""
@@ -154,6 +151,11 @@ class Course:
             self._feed(self.check)
             yield
             self.learned += self.check.asked
+            if verdict is not None and verdict.unseen > self.tolerance / 2:
+                self.num_grown += 1
+                self.restless = self.num_grown // _ROUNDS_PER_DOUBT
+            else:
+                self.restless -= 1
             # A surrogate that has invented a peak draws its region away from the real mass.
             level = -math.inf if verdict is None else verdict.real.log_evidence
             surprises = evaluator.table.points[:0]
@@ -163,7 +165,9 @@ class Course:
             else:
                 self.level -= _SETBACK
                 self.atlas = self.previous.atlas
+            began = time.monotonic()
             self.atlas, self.check = self.atlas.refitted(evaluator.table, surprises), None
+            self._fit_seconds = time.monotonic() - began
 
     def _feed(self, check: Check) -> None:
         """Queue enough points to keep the workers busy during a fit. The next one uses them."""
@@ -208,6 +212,9 @@ class Course:
             estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
             needed = self._needed(estimate, count)
             self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
+            if needed <= count and self.restless >= 1 and evaluator.left > 2 * count:
+                self.distances.append((self.learned, verdict.distance))
+                return verdict
             if needed <= count:
                 answer = self.conclude(check)
                 if answer is not None and answer.error <= self.tolerance:
@@ -232,7 +239,7 @@ class Course:
         """Whether a better surrogate would repay beginning the check afresh."""
         assert self.check is not None
         left = self.evaluator.left
-        if not self.learned:
+        if not self.learned or verdict.unseen > self.tolerance / 2:
             return needed > 2 * count and left > count / 2
         # The squared error is taken to fall as a power of the rows, at the rate last seen.
         rate = 1.5

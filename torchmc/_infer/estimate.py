@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
     distance: float
     lost: float
     surprises: Tensor
-    tail: float
+    unseen: float
 
 
 def judge(check: Check) -> Verdict | None:
@@ -65,14 +65,14 @@ def judge(check: Check) -> Verdict | None:
     log_ratio = log_total - sample.guessed[~lost].logsumexp(0).clamp(min=-1e300).item()
     logs = torch.where(lost, sample.guessed + log_ratio, sample.real)
     real, guessed = logs.softmax(0), sample.guessed.clamp(min=-1e300).softmax(0)
-    # A region that has just grown may well grow on, and no draw can show that.
-    unseen = max(2 * check.atlas.growth - _SETTLED, 0.0)
     lost_mass, residuals = real[lost].sum().item(), real - guessed
     distance = residuals.abs().sum().item() / 2
     bins, empty = events.bins(sample.rows.points, sample.owner), Tally.empty(events)
 
-    excess = empty.plus(bins, residuals).sums[: events.dim, [0, -1]]
-    tail = excess.max().item()
+    # No draw can show mass that lies beyond them all. But there is likely to be some if a region
+    # has just grown, or if the outermost bins hold more than the surrogate gave them.
+    tail = empty.plus(bins, residuals).sums[: events.dim, [0, -1]].max().item()
+    unseen = max(2 * check.atlas.growth - _SETTLED, 2 * (tail - _SETTLED), 0.0)
     surprising = (real > _SURPRISE * guessed) & (real * count > 2)
     surprises = sample.rows.points[surprising][real[surprising].argsort(descending=True)]
 
@@ -119,4 +119,4 @@ def judge(check: Check) -> Verdict | None:
         by_real = by_real._replace(
             log_evidence=corrected.log_evidence, log_evidence_error=corrected.log_evidence_error
         )
-    return Verdict(sample, real, by_real, corrected, distance, lost_mass, surprises, tail)
+    return Verdict(sample, real, by_real, corrected, distance, lost_mass, surprises, unseen)

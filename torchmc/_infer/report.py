@@ -9,18 +9,16 @@ from torch import Tensor
 
 from torchmc._infer.answer import Answer, Draws, real_answer
 from torchmc._infer.course import Course
+from torchmc._infer.derived import derived_at
+from torchmc._infer.modes import find_modes
 from torchmc._learn.atlas import Atlas, capped
 from torchmc._results.particles import make_result
 from torchmc._results.posterior import Posterior
 from torchmc._state import State
-from torchmc._targets.costly import CostlyTarget
 from torchmc._weights import systematic
 from torchmc.surrogates._emulators.outputs import always_positive, fit_codec
 
-_SMALLEST_MODE = 1e-3
 _ROUGH_DRAWS = 1000
-# A mode's best point is sought among this many that are best in standard coordinates.
-_BEST_ROWS = 200
 # The draws' outputs are kept as they are up to this many numbers, and beyond it in few directions.
 _PLAIN_NUMBERS = 2**22
 _PATH = "num_evaluations", "error", "log_evidence"
@@ -56,29 +54,19 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
         num_evaluations=course.evaluator.spent if final else course.evaluator.num_finished,
         path=[dict(zip(_PATH, row, strict=True)) for row in course.path],
     )
+    derived, unlearned = derived_at(course, answer, kept)
     return result | {
         "error": error,
         "tolerance": course.tolerance,
         "output_shapes": model.simulator._output_shapes() if model.simulator else [],
         "converged": final and error <= course.tolerance and not course.missing_share(),
         "exact": answer is not None and answer.estimate.exact,
-        "modes": _modes(course, atlas, draws),
+        "modes": find_modes(course, atlas, draws),
         "log_likelihood": None if log_prior is None else log_prob - log_prior,
-        "derived": _derived(course, answer, kept),
+        "derived": derived,
+        "unlearned": unlearned,
         **_outputs(course, answer, draws, kept),
     }
-
-
-def _derived(course: Course, answer: Answer | None, kept: Tensor) -> dict[str, Tensor]:
-    """The model's derived quantities, which only real evaluations have."""
-    if answer is None or not answer.estimate.exact:
-        return {}
-    flat, target = answer.verdict.sample.rows.derived[kept], course.model.density.target
-    if not flat.shape[1] or not isinstance(target, CostlyTarget):
-        return {}
-    layout = target.archive._layout("derived")
-    padding = 0, layout.size - flat.shape[1]
-    return layout.unpack(torch.nn.functional.pad(flat, padding, value=math.nan))
 
 
 def _rough(course: Course) -> tuple[Draws, float]:
@@ -98,26 +86,6 @@ def _rough(course: Course) -> tuple[Draws, float]:
         log_density = torch.full_like(points[:, 0], math.nan)
         weights = torch.full_like(log_density, 1 / _ROUGH_DRAWS)
     return Draws(points, torch.zeros_like(weights).long(), log_density, weights), math.nan
-
-
-def _modes(course: Course, atlas: Atlas | None, draws: Draws) -> list[dict[str, Any]]:
-    if course.evaluator.is_empty:
-        return []
-    model, table = course.model, course.evaluator.table
-    owner = torch.zeros_like(table.log_density).long()
-    if atlas is not None:
-        owner = atlas.log_joint(table.points).argmax(0)
-    shares = draws.weights.new_zeros(int(draws.owner.max()) + 1)
-    shares, order = shares.index_add(0, draws.owner, draws.weights).sort(descending=True)
-    modes = []
-    for share, index in zip(shares.tolist(), order.tolist(), strict=True):
-        rows = table.take((owner == index) & table.log_density.isfinite())
-        if share >= _SMALLEST_MODE and len(rows.points):
-            rows = rows.take(rows.log_density.argsort(descending=True)[:_BEST_ROWS])
-            value, row = model.plain_log_density(rows).max(0)
-            point = {name: part[0] for name, part in model.values(rows.points[row][None]).items()}
-            modes.append({"share": share, "point": point, "log_prob": value.item()})
-    return modes
 
 
 def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) -> dict[str, Any]:
@@ -148,7 +116,12 @@ def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) 
 
 
 def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
-    """A message if the run has not converged, which says why and what to do."""
+    """Messages for what the result lacks, which say why and what to do."""
+    if result._unlearned:
+        yield (
+            f"The derived quantities {result._unlearned} are left out, because they could not be "
+            "learned accurately enough for a surrogate's draws. Pass exact=True to get them."
+        )
     if result.converged:
         return
     evaluator, search, missing = course.evaluator, course.search, course.missing_share()

@@ -121,6 +121,8 @@ def pack_course(course: Course) -> dict[str, Any]:
         "previous": _pack_check(course.previous),
         "learned": course.learned,
         "level": course.level,
+        "num_grown": course.num_grown,
+        "restless": course.restless,
         "path": list(course.path),
         "distances": list(course.distances),
     }
@@ -133,4 +135,5 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.previous = _unpack_check(course, saved["previous"])
     course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
     course.level = saved["level"]
+    course.num_grown, course.restless = saved["num_grown"], saved["restless"]
     course.path, course.distances = list(saved["path"]), list(saved["distances"])

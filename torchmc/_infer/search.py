@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchmc._infer.climbers import Asking, Climber, Linearised, QuasiNewton
+from torchmc._infer.climbers import Asking, Climber, new_climber
 from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._learn.coordinates import TURN
 from torchmc._learn.evaluated import Evaluated, joined
-from torchmc.surrogates._emulators.outputs import always_positive
 
 # A peak this many nats of mass below the best is not worth counting, rough as masses are here.
 _MINOR = 7.0
@@ -106,6 +105,15 @@ class Search:
         parts = [self.tried[:0], *(ticket.points for ticket in self._awaited)]
         parts += [climb.climber.point[None] for climb in self._climbs]
         return torch.cat(parts if self.starts is None else [self.starts.points, *parts])
+
+    def begin(self, limit: int) -> Iterator[None]:
+        """Draw from the prior until something has density, and climb until `limit` is spent."""
+        count = min(self.first_draws, max(1, limit // 4))
+        yield from self.draw(max(count - self.num_drawn, 0), limit)
+        while self.starts is None and self.evaluator.left:
+            yield from self.draw(self.first_draws, self.evaluator.limit)
+        if self.starts is not None and not self.model.noisy:
+            yield from self.run(limit)
 
     def draw(self, count: int, limit: float) -> Iterator[None]:
         """Evaluate `count` more prior draws as starts; more, up to `limit`, while few succeed."""
@@ -213,9 +221,7 @@ class Search:
         start = self._next_start()
         if start is None:
             return False
-        climber: Climber = QuasiNewton(self.model, start)
-        if self.model.has_outputs:
-            climber = Linearised(self.model, start, always_positive(self.evaluator.table.outputs))
+        climber = new_climber(self.model, start, self.evaluator.table)
         course = self._course(climber)
         self.tried = torch.cat([self.tried, start.points])
         if (points := next(course, None)) is None:

@@ -26,6 +26,7 @@ _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
 _NEW_GROUND = 3.0
 _MAX_MOVES = 3
+_THINNEST_TAIL = 2e-3
 
 
 class Pool(NamedTuple):
@@ -76,6 +77,17 @@ def widening(pool: Pool) -> float:
             break
         power = trial
     return power
+
+
+def _remoteness(points: Tensor, weights: Tensor) -> Tensor:
+    """`[N]`, log weights that spread the draws evenly over the log of each tail probability.
+
+    A surrogate's valley ends where its rows do. Only evaluations at that end show if it goes on.
+    """
+    order = points.argsort(0)
+    below = torch.empty_like(points).scatter_(0, order, weights[order].cumsum(0))
+    tails = torch.minimum(below, 1 - below + weights[:, None]).clamp(min=_THINNEST_TAIL)
+    return tails.pow(-2).sum(1).log() / 2
 
 
 @dataclass(frozen=True)
@@ -138,7 +150,8 @@ class Atlas:
         Args:
             surprises: `[N, D]`, points that had far more mass than was thought, the worst first.
         """
-        atlas = Atlas(self.model, [p.refitted(self.model, table) for p in self.patches])
+        scouted = self._scouting(surprises).patches
+        atlas = Atlas(self.model, [patch.refitted(self.model, table) for patch in scouted])
         for move in range(_MAX_MOVES):
             pool = atlas.draw(atlas.pilot_size)
             novelty = pool.log_proposal - self.log_joint(pool.points).logsumexp(0)
@@ -147,19 +160,20 @@ class Atlas:
             uncovered = weights[log_weights >= log_cap(log_weights, _CAP / 4)].sum().item()
             growth, pairs = weights[novelty > _NEW_GROUND].sum().item(), atlas._overlaps(pool)
             moved = []
-            for index, (old, patch) in enumerate(zip(self.patches, atlas.patches, strict=True)):
+            for index, (old, patch) in enumerate(zip(scouted, atlas.patches, strict=True)):
                 rows = (pool.owner == index).nonzero()[:, 0]
                 rows = rows[old.is_within_reach(self.model, pool.points[rows])]
                 moved.append(atlas._moved(patch, pool.take(rows), novelty[rows]))
             atlas = Atlas(self.model, moved)
             if not (uncovered > 0.01 and (move == 0 or growth > 0.01)):
                 break
-        atlas = atlas._merged(pairs, table)._pruned()
-        owner = atlas.log_joint(surprises).argmax(0)
-        patches = [
-            p.scouting(self.model, surprises[owner == i]) for i, p in enumerate(atlas.patches)
-        ]
-        return Atlas(self.model, patches, growth)
+        return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
+
+    def _scouting(self, points: Tensor) -> "Atlas":
+        owner, model = self.log_joint(points).argmax(0), self.model
+        return Atlas(
+            model, [p.scouting(model, points[owner == i]) for i, p in enumerate(self.patches)]
+        )
 
     def _moved(self, patch: Patch, pool: Pool, novelty: Tensor) -> Patch:
         dim, finite = len(patch.origin), int(pool.log_density.isfinite().sum())
@@ -173,13 +187,14 @@ class Atlas:
         plain = capped(log_weights, ratio).log_softmax(0)
         lack = (plain + math.log(len(plain)) + novelty).clamp(0, 2 * _NEW_GROUND)
         frontier = capped(plain + lack, 2 * ratio).log_softmax(0)
-        target = torch.stack([plain, wide + 0.5, frontier]).logsumexp(0)
-        ordered, order = pool.log_density.sort()
-        floor = ordered[(wide[order].exp().cumsum(0) > 0.03).byte().argmax()].item()
         angles = pool.points * (2 * math.pi / TURN)
-        mean = target.softmax(0).to(torch.complex128) @ torch.polar(torch.ones_like(angles), angles)
+        mean = plain.exp().to(torch.complex128) @ torch.polar(torch.ones_like(angles), angles)
         origin = torch.where(mean.abs() > 0.2, mean.angle() * (TURN / (2 * math.pi)), patch.origin)
         points = self.model.coordinates.near(pool.points, origin)
+        ends = capped(plain + _remoteness(points, plain.exp()), 2 * ratio).log_softmax(0)
+        target = torch.stack([plain, wide + 0.5, frontier, ends]).logsumexp(0)
+        ordered, order = pool.log_density.sort()
+        floor = ordered[(wide[order].exp().cumsum(0) > 0.03).byte().argmax()].item()
         levels, cut = target + pool.log_proposal, 2 * len(points) // 3
         clouds = [
             make_cloud(points[rows], target[rows], levels[rows])

@@ -21,6 +21,7 @@ _BLOCK = 2**19
 _FRAME_DRAWS = 4000
 # In its own units, how far past its typical radius a region may spread before it is tested there.
 _REACH = 4.0
+_MAX_NOVELTY = 20.0
 _SCOUTS, _SCOUT_SHARE = 6, 0.07
 
 
@@ -130,6 +131,7 @@ class Patch:
         rows = rows[radii[rows] <= max(2.5 * edge, radii[good].kthvalue(fewest)[0].item())]
         # Far rows must be among the first too, or nothing would hold the surrogate down there.
         chances = -(1 + slack[rows]).log() + 2 * rows / len(radii)
+        chances += self._novelty(model, table.take(rows)).log()
         order = (chances - torch.empty_like(chances).exponential_().log()).argsort(descending=True)
         rows = rows[order[:_MAX_ROWS]]
         values = table.outputs[rows, 0].nan_to_num(-math.inf)
@@ -140,6 +142,14 @@ class Patch:
             lesson, origin, whitening, 1.3 * (features - origin) @ whitening, logged, self.local
         )
         return replace(self, local=local, age=self.age + 1)
+
+    def _novelty(self, model: Scorer, rows: Evaluated) -> Tensor:
+        """`[N]`, at least one: large for the few rows that matter and that are still mispredicted."""
+        if self.local is None:
+            return torch.ones_like(rows.log_density)
+        guessed = self.log_density(model, rows.points).clamp(min=self.floor)
+        misses = (guessed - rows.log_density.clamp(min=self.floor)).abs()
+        return 1 + (misses / (misses.mean() + 1e-9)).clamp(max=_MAX_NOVELTY)
 
 
 def _frame(model: Scorer, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,6 +48,7 @@ class Posterior(Particles):
         self.converged: bool = result["converged"]
         self.exact: bool = result["exact"]
         self.log_likelihood: Tensor | None = result["log_likelihood"]
+        self._unlearned: list[str] = result["unlearned"]
         self.modes: list[Mode] = [
             Mode(share, point if result["named"] else next(iter(point.values())), log_prob)
             for share, point, log_prob in (

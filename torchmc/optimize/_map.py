@@ -7,15 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int, warn_caller
+from torchmc._checks import check_int, check_positive, warn_caller
+from torchmc._infer.model import searchable_space
+from torchmc._infer.summit import find_summit
 from torchmc._mcmc.start import start_at, start_from_prior
 from torchmc._precision import coarse_priors
 from torchmc._rng import seeded
 from torchmc._targets.density import Density
-from torchmc._targets.target import as_target
+from torchmc._targets.target import Target, as_target
 from torchmc.optimize._circles import descend_in
 from torchmc.optimize._minimize import find_minimum
-from torchmc.optimize._result import Optimum
+from torchmc.optimize._result import Multipliers, Optimum
+
+# A gain of this many nats is a seventieth of a posterior sd, and clear of most solvers' noise.
+_SMALLEST_GAIN = 1e-4
 
 
 @torch.no_grad()
@@ -27,6 +32,7 @@ def find_map(
     method: str | None = None,
     tolerance: float | None = None,
     max_iterations: int | None = None,
+    max_evaluations: int | None = None,
     seed: int | None = None,
 ) -> Optimum:
     """Find the maximum a posteriori point: the mode of `prior * likelihood`.
@@ -36,13 +42,19 @@ def find_map(
     approached from inside. Targets without a gradient are differentiated numerically. Line
     searches begin with short steps, which grow as they succeed.
 
+    For a costly target with a proper prior, pass `max_evaluations`. It then searches for every mode
+    as `infer` does, on the target's workers and through its archive, and climbs the highest.
+
     Args:
         target: anything that `sample` takes, unless it is noisy or has discrete parameters.
         init: one start, in constrained space. It is needed if there is no prior.
         num_starts: by default 1 with `init`, and 8 without. Further starts come from the prior.
         method: as in `minimize`.
-        tolerance: as in `minimize`.
+        tolerance: as in `minimize`. With a budget, the gain in log density that is too small to
+            seek; by default 1e-4.
         max_iterations: as in `minimize`.
+        max_evaluations: a limit on calls of the target that is never passed. It takes the place
+            of `num_starts`, `method` and `max_iterations`.
         seed: makes the starts repeatable, and leaves the global random state alone.
 
     Returns:
@@ -60,6 +72,13 @@ def find_map(
             "The target is noisy, so an optimiser would chase its luckiest estimate. Draw from it "
             "with sample, and summarise the draws."
         )
+    if max_evaluations is not None:
+        if (num_starts, method, max_iterations) != (None, None, None):
+            raise ValueError(
+                "With max_evaluations, find_map chooses its own starts and steps. Leave out "
+                "num_starts, method and max_iterations."
+            )
+        return _within_budget(target, init, max_evaluations, tolerance, seed)
     space = target._space(init)
     discrete = [name for name, site in space.sites.items() if site.discrete]
     if discrete:
@@ -99,3 +118,26 @@ def find_map(
         )
         best = descend_in(space, descend, torch.cat(starts))
     return replace(best, num_evaluations=best.num_evaluations + density.tally.num_evaluations)
+
+
+def _within_budget(
+    target: Target, init: Any, limit: int, tolerance: float | None, seed: int | None
+) -> Optimum:
+    limit = check_int("max_evaluations", limit)
+    tolerance = _SMALLEST_GAIN if tolerance is None else check_positive("tolerance", tolerance)
+    space = searchable_space(target, "find_map with max_evaluations")
+    start = None if init is None else space.read("init", init)
+    with seeded(seed, space.device):
+        summit = find_summit(Density(target, space), start, limit, tolerance)
+    zeros = torch.zeros_like(summit.position)
+    return Optimum(
+        x=space.constrain(summit.position),
+        value=zeros.new_tensor(-summit.value),
+        converged=zeros.new_tensor(summit.converged, dtype=torch.bool),
+        status="converged" if summit.converged else "max_evaluations",
+        violation=zeros.sum(),
+        multipliers=Multipliers(zeros[:0], zeros[:0], zeros, zeros),
+        num_iterations=zeros.new_tensor(summit.num_steps, dtype=torch.long),
+        num_evaluations=summit.num_evaluations,
+        method="search",
+    )
