@@ -70,6 +70,7 @@ def test_bilby(bilby, tmp_path):
     result = bilby.read_in_result(outdir=tmp_path, label="label")
 
     table = result.posterior
+    assert table["double"].min() > 1 and result.nested_samples["x"].min() > 0.5
     assert_follows(table["double"] / 2, CUT)
     assert_follows(centred(table["angle"]), ANGLE)
     gaps = table["log_likelihood"] - log_likelihood(table["x"], table["angle"]) - 3 - 7

@@ -94,10 +94,10 @@ class TorchMC(NestedSampler):
 
     def _fill(self, posterior: mc.Posterior) -> None:
         names, result = self.search_parameter_keys, self.result
-        equal = posterior.resample(math.ceil(posterior.ess), seed=0)
-        result.samples = _table(equal, names)[names].to_numpy()
-        result.log_likelihood_evaluations = np.asarray(equal.log_likelihood)
-        result.nested_samples = _table(posterior, names)
+        equal = self._table(posterior.resample(math.ceil(posterior.ess), seed=0))
+        result.samples = equal[names].to_numpy()
+        result.log_likelihood_evaluations = equal["log_likelihood"].to_numpy()
+        result.nested_samples = self._table(posterior)
         # As with dynesty, the prior is normalised within its constraints.
         factor = self.priors.normalize_constraint_factor(tuple(names))
         result.log_evidence = posterior.log_evidence + math.log(factor)
@@ -106,8 +106,12 @@ class TorchMC(NestedSampler):
         facts = {name: getattr(posterior, name) for name in ("error", "converged", "exact")}
         result.meta_data["torchmc"] = facts | {"warnings": "\n".join(posterior.warnings)}
 
-
-def _table(posterior: Any, names: list[str]) -> DataFrame:
-    columns = {name: posterior.samples[name] for name in names}
-    columns |= {"weights": posterior.weights, "log_likelihood": posterior.log_likelihood}
-    return DataFrame({name: column.numpy() for name, column in columns.items()})
+    def _table(self, posterior: Any) -> DataFrame:
+        """A surrogate's draws may stray past a constraint, which costs nothing to look up."""
+        points = {name: posterior.samples[name].numpy() for name in self.search_parameter_keys}
+        weights = posterior.weights.numpy()
+        if self.constraint_parameter_keys:
+            allowed = weights * self.priors.evaluate_constraints(dict(points))
+            weights = allowed / allowed.sum() if allowed.any() else weights
+        columns = {"weights": weights, "log_likelihood": posterior.log_likelihood.numpy()}
+        return DataFrame(points | columns)[weights > 0].reset_index(drop=True)
