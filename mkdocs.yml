@@ -8,6 +8,7 @@ nav:
   - Defining targets: targets.md
   - Priors: priors.md
   - Runs and results: results.md
+  - After the run: analysis.md
   - Samplers: samplers.md
   - Kernel HMC: kernel-hmc.md
   - Score matching and Kameleon: surrogates.md
@@ -18,6 +19,7 @@ nav:
   - Long runs: long-runs.md
   - The archive of evaluations: archive.md
   - External programs and servers: external.md
+  - Other frameworks: frameworks.md
   - Workers and clusters: cluster.md
   - Compilation and CUDA: gpu.md
   - Plots: plots.md

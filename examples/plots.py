@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
 from torch.distributions import Normal
 
@@ -22,8 +23,26 @@ def new_axes(width=6.0, height=3.6, **options):
     return plt.subplots(figsize=(width, height), layout="constrained", **options)[1]
 
 
+def posterior_panels(budget):
+    times = np.linspace(0, 3, 12)
+    model = mc.Simulator(
+        lambda p: np.cos(p["speed"] * times + p["phase"]),
+        lambda wave, p: Normal(wave, 0.2),
+        {"speed": Normal(0.5, 1.5), "phase": Normal(0.0, 1.0)},
+        data=np.cos(2 * times + 1) + 0.2 * np.random.default_rng(0).normal(size=12),
+    )
+    posterior = mc.infer(model, max_evaluations=budget, seed=0, progress=False)
+    left, middle, right = plt.figure(figsize=(11, 3.7), layout="constrained").subfigures(1, 3)
+    mc.plot.corner(posterior, truth={"speed": 2, "phase": 1}, axes=left.subplots(2, 2))
+    mc.plot.convergence(posterior, axes=right.subplots(2, sharex=True))
+    prediction = mc.predict(posterior, model, num_samples=budget // 4, seed=0)
+    return mc.plot.fit(prediction, times, axes=middle.subplots())[0]
+
+
 def pictures(budget):
     """Yield a name and some axes of each figure."""
+    yield "posterior", posterior_panels(budget)
+
     banana = mc.toys.Banana(twist=0.12, variance=16)
     # The sampler sees values only, as it would those of a simulator.
     black_box = mc.BlackBox(lambda x: banana(x).numpy(), vectorized=True)
@@ -69,5 +88,5 @@ if __name__ == "__main__":
         warnings.simplefilter("ignore", mc.SamplingWarning)
     for name, ax in pictures(600 if args.quick else 8000):
         path = args.output / f"{name}.png"
-        ax.figure.savefig(path, dpi=100)
+        ax.figure.figure.savefig(path, dpi=100)  # ax.figure may be a subfigure
         print(f"Saved {path}")

@@ -105,7 +105,7 @@ def main():
                 ]
                 rows.append([calls, np.abs(gaps).max(), abs(found - log_evidence)])
             spent, error, gap = np.median(rows, 0)
-            evidence = "" if np.isnan(gap) else f"{gap:.2f}"
+            evidence = "" if np.isnan(gap) else f"{gap:.3f}"
             print(f"| {framework} | {name} | {spent:,.0f} | {error:.3f} | {evidence} |", flush=True)
 
 

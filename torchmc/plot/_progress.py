@@ -122,7 +122,7 @@ def convergence(posterior: Posterior, *, axes: Sequence[Axes] | None = None) -> 
     upper.axhline(tolerance, color=ORANGE, linestyle="--", label=f"tolerance {tolerance:g}")
     upper.set(ylabel="error in a probability", ylim=(min(tolerance, errors.min()) / 2, 1.3))
     upper.yaxis.set_major_formatter("{x:g}")
-    upper.legend(loc="lower left")
+    upper.legend(loc="best")
     lower.plot(spent, evidence, **style)
     value, reach = posterior.log_evidence, 2 * posterior.log_evidence_error
     if np.isfinite(value + reach):
