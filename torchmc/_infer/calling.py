@@ -168,7 +168,7 @@ class CallingEvaluator(Evaluator):
     def pack(self, *, clean: bool) -> dict[str, Any]:
         rows = len(self.target.archive)
         return super().pack(clean=clean) | {
-            "spent": min(self.spent, rows + self._offset),
+            "spent": self.spent if clean else min(self.spent, rows + self._offset),
             "archive": {"first_row": self._first_row, "rows": rows, "clean": clean},
         }
 
@@ -176,13 +176,15 @@ class CallingEvaluator(Evaluator):
         if self._first_row:  # the archive checks the function, and keeps another model's result out
             self.spent += self.target._check_archive(always=True)
             return self.model.scored(row.points, row.outputs, row.derived)
-        ticket = self.request(row.points)
+        ticket = self.request(row.points, remembered=False)
         while ticket.answer is None:
             self.collect(math.inf)
         return ticket.answer
 
     def _catch_up(self, archive: Any) -> int:
         length = self._first_row
+        if length and self.is_empty:  # killed before a save had any point to repeat
+            self.spent += self.target._check_archive(always=True)
         self._first_row = min(archive["first_row"], length)
         if (rows := self._read(self._first_row)) is not None:
             self._remember(rows)

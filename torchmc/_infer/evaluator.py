@@ -25,10 +25,11 @@ class Ticket:
         answer: The results, once all are in; NaN where a call was lost or never made.
         stored: `[N]`, the row of the table that already holds each point, or -1.
         skipped: The rows that were never evaluated, for want of budget or time.
+        remembered: Whether the results go into the table.
     """
 
-    def __init__(self, points: Tensor, stored: Tensor) -> None:
-        self.points, self.stored = points, stored
+    def __init__(self, points: Tensor, stored: Tensor, remembered: bool = True) -> None:
+        self.points, self.stored, self.remembered = points, stored, remembered
         self.skipped: list[int] = []
         self.answer: Evaluated | None = None
 
@@ -83,9 +84,9 @@ class Evaluator:
         """Start a fresh run, and return what earlier ones have left."""
         return None
 
-    def request(self, points: Tensor) -> Ticket:
+    def request(self, points: Tensor, *, remembered: bool = True) -> Ticket:
         """Ask for `points` `[N, D]`. Those that the budget cannot pay for are skipped."""
-        ticket = Ticket(points, self._find(points))
+        ticket = Ticket(points, self._find(points), remembered)
         self._send(ticket, (ticket.stored < 0).nonzero()[:, 0])
         return ticket
 
@@ -146,7 +147,8 @@ class Evaluator:
         """Complete `ticket`, given the `fresh` results of its `rows`."""
         points = ticket.points
         if fresh is not None:
-            self._remember(fresh)
+            if ticket.remembered:
+                self._remember(fresh)
             if len(rows) == len(points):
                 ticket.answer = fresh
                 return

@@ -14,6 +14,7 @@ import torchmc._infer.saved as packing
 from torchmc._infer.calling import open_evaluator
 from torchmc._infer.course import Course
 from torchmc._infer.model import Model
+from torchmc._infer.repeat import Repeat
 from torchmc._infer.report import report, shortcomings
 from torchmc._learn.coordinates import Coordinates
 from torchmc._results.posterior import KIND, Posterior
@@ -53,6 +54,7 @@ class Run(Job[Posterior]):
         self._tolerance, self._exact, self._init = tolerance, exact, init
         self._course: Course | None = None
         self._flow: Iterator[None] | None = None
+        self._repeat: Repeat | None = None
         self._ended = self._wound_up = False
         self._prior: dict[str, Any] = {}
         # The result of a resumed run that had nothing left to do.
@@ -107,7 +109,11 @@ class Run(Job[Posterior]):
         while not self._ended:
             self._ended = next(self._flow, True) is True
             if not self._ended:
+                if self._repeat is None and course.atlas is not None:
+                    self._repeat = Repeat(course.evaluator)
                 course.evaluator.collect(self._budget.seconds_left())
+            if self._repeat is not None:
+                self._repeat.judge()
             if time.monotonic() >= deadline:
                 break
 
