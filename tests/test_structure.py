@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_box _checks _cube_space _distributions _precision _priors _rng _space _state _stateful"
-    " _supports _validity _weights",
+    " _supports _threads _validity _weights",
     "_evaluations _storage _targets diagnostics surrogates toys",
     "_learn",
     "_kernels _results",

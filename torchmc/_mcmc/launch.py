@@ -1,6 +1,7 @@
 """An MCMC run as a job for the loop: begun afresh or from a checkpoint, shown, and concluded."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,16 @@ from torchmc._run.records import (
     unpack_state,
 )
 from torchmc._space import Space
+from torchmc._state import State
 from torchmc._storage.checkpoint import Checkpoint
 from torchmc._storage.identity import check_same_run, identify
+from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
+from torchmc._threads import LargestTensor
 
 _RECENT_DRAWS = 200
+# About how many times larger than the positions a kernel's own tensors are.
+_KERNEL_WIDTH = 32
 
 
 class Sampling(Job[Chains]):
@@ -45,18 +51,23 @@ class Sampling(Job[Chains]):
 
     def start(self) -> None:
         """Check the start and the size of a fresh run, and only then evaluate the target."""
-        density, space, grad = self.density, self.density.space, self.kernel.needs_grad
+        density, space = self.density, self.density.space
         plan = make_plan(self.request, self.kernel, space.dim, density.target._num_workers())
         _check_size(plan, space, self.kernel)
-        if self.starts is not None:
-            state = start_at(density, space.read("starts", self.starts, plan.num_chains), grad=grad)
-        elif self.init is not None:
-            state = start_near(density, space.read("init", self.init), plan.num_chains, grad=grad)
-        else:
-            state = start_from_prior(
-                density, plan.num_chains, grad=grad, max_evaluations=plan.warmup_evaluations
-            )
+        largest = LargestTensor()
+        # A black box keeps all threads, and the workers that it forks must not inherit the watch.
+        with nullcontext() if isinstance(density.target, CostlyTarget) else largest:
+            state = self._first_state(plan)
         self.run = Run(self.kernel, density, state, plan, prior_fingerprint(space, state.position))
+        self.run.sampler.size = float(max(largest.size, _KERNEL_WIDTH * state.position.numel()))
+
+    def _first_state(self, plan: Plan) -> State:
+        density, count, grad = self.density, plan.num_chains, self.kernel.needs_grad
+        if self.starts is not None:
+            return start_at(density, density.space.read("starts", self.starts, count), grad=grad)
+        if self.init is not None:
+            return start_near(density, density.space.read("init", self.init), count, grad=grad)
+        return start_from_prior(density, count, grad=grad, max_evaluations=plan.warmup_evaluations)
 
     def restore(self, saved: Mapping[str, Any], path: Path) -> None:
         resume, space = saved["resume"], self.density.space

@@ -16,6 +16,7 @@ from torchmc._mcmc.seams import Seams, turned, turned_state
 from torchmc._state import Info, State, select
 from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density, Traits
+from torchmc._threads import threads_for
 
 # The sd of a log likelihood's estimate beyond which chains begin to stick.
 MAX_NOISE = 1.8
@@ -42,17 +43,21 @@ class Sampler(Stateful):
         flexible: Whether the adapter may end warm-up sooner, or once double it.
         warmup_evaluations: If given, warm-up also ends before the count of evaluations passes it.
         compile: True, False or "auto".
+
+    Attributes:
+        size: The most numbers in a tensor of one step, if known. It sets the number of threads.
     """
 
     _keys = keys(
         "kernel adapter tally noise leash survey compiler seams",
-        "warming_up warmup_steps num_warmup doubled tuned_since",
+        "warming_up warmup_steps num_warmup doubled tuned_since size",
     )
     warming_up: bool
     warmup_steps: int
     num_warmup: int
     doubled: bool
     tuned_since: float
+    size: float
 
     def __init__(
         self,
@@ -71,6 +76,7 @@ class Sampler(Stateful):
         self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
         self.seams = Seams(density.space, state) if density.space.circles else None
         self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
+        self._keep(size=math.inf)
         self._begin_tuning(state, compile, 0.0)
         surveyed = self.adapter is not None and num_warmup and Survey.suits(density.space, state)
         self.survey = Survey(density.space, state, noisy=density.traits.noisy) if surveyed else None
@@ -92,6 +98,10 @@ class Sampler(Stateful):
     @torch.no_grad()
     def step(self, state: State, steps_left: int = 0) -> tuple[State, Info]:
         """Move every chain once. `steps_left`, if known, tells whether compiling would pay."""
+        with threads_for(self.size):
+            return self._step(state, steps_left)
+
+    def _step(self, state: State, steps_left: int) -> tuple[State, Info]:
         if self.warming_up:
             state = self._clear_of_seams(state) if self.warmup_steps == 0 else state
             with self.compiler.warming_up(steps_left):

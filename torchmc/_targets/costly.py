@@ -25,6 +25,7 @@ from torchmc._space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._state import DERIVED
 from torchmc._storage.files import PathLike
 from torchmc._targets.target import Target
+from torchmc._threads import threads_for
 
 _CPU = torch.device("cpu")
 
@@ -183,7 +184,7 @@ class CostlyTarget(Target):
         same = expected is not None and expected.shapes == shapes
         if self._current is None or not same or self._named != isinstance(values, Mapping):
             self._begin(values)
-        with own_stream(_CPU), borrowed_host_streams():
+        with own_stream(_CPU), borrowed_host_streams(), threads_for(math.inf):
             evaluations = self._ledger.evaluate(points, self._calls, shared=self._reuses)
         return self._score(values, evaluations)
 
