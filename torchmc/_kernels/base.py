@@ -134,7 +134,7 @@ class Adapter(Stateful, Generic[K]):
         """Retune to an equally weighted population from the current, perhaps tempered, target."""
 
     def still_arriving(self, state: State) -> bool:
-        """Whether the chains were still finding the typical set as warm-up ran out."""
+        """Whether the chains were still finding the typical set, or learning fast, at the end."""
         return False
 
     def finish(self, kernel: K, state: State) -> None:

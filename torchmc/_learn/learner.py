@@ -15,7 +15,8 @@ from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
 def history_size(dim: int) -> int:
     """How many evaluations a fit can draw on."""
-    return max(6000, 2 * quadratic_size(dim))
+    size = quadratic_size(dim)
+    return max(6000, min(20 * size, 12_000), 2 * size)
 
 
 class Learner(Stateful):
@@ -134,15 +135,17 @@ class Learner(Stateful):
         self.level = self.typical_level(beta, recent, bias)
         try:
             if self.on_values:
-                cloud = self._fit_values(beta, final=final)
+                cloud = self._fit_values(beta, bias, final=final)
             else:
                 cloud = self._fit_draws(beta, len(state.position))
         except torch.linalg.LinAlgError:
             return None
+        finally:
+            self.surrogate._noise = 0.0
         self.spread = cloud.std(0, correction=0)
         return cloud
 
-    def _fit_values(self, beta: Tensor, *, final: bool) -> Tensor:
+    def _fit_values(self, beta: Tensor, bias: float, *, final: bool) -> Tensor:
         """Fit to all evaluations, and return recent typical points."""
         points, values = self.evaluated.latest(beta)
         cloud = points[depths_below(self.level, values, self.dim, 4 * self.dim + 10)[0] <= 1]
@@ -150,6 +153,9 @@ class Learner(Stateful):
             return self.visited.latest(beta, 1)[0]
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
         margin = 0.15 if final else 0.4 if self.calm else 1.0
+        # While the level moves, as it always does in tempering, no fit lasts long enough to repay
+        # a great effort. The noise has a variance of about `bias`.
+        self.surrogate._noise = math.sqrt(bias) if self.calm else math.inf
         self.surrogate.refit(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
         if final and self.surrogate.fitted:

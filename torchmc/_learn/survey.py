@@ -105,9 +105,9 @@ class Survey(Stateful):
     def step(self, state: State, evaluate: Evaluate, allowance: int) -> None:
         """Spend one evaluation per chain on the climb."""
 
-        def plain(points: Tensor, beta: Tensor, *, grad: bool = False) -> State:
-            values = evaluate(points.to(state.position), beta.to(state.beta)).log_prob.double()
-            return State(points, torch.zeros_like(values), values, beta)
+        def plain(position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
+            values = evaluate(position.to(state.position), beta.to(state.beta)).log_prob.double()
+            return State(position, torch.zeros_like(values), values, beta)
 
         rows, root = self.climber.expand(len(self.moves), -1), self._root()
         position, value = rows[:, :-1], rows[:, -1]

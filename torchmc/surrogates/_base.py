@@ -8,10 +8,13 @@ from torch import Tensor
 
 from torchmc._checks import as_float_tensor
 from torchmc._stateful import Stateful, keys
+from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
 # In the units of `depths_below`. A fit without weights would be ruled by deeper points.
 _DEEPEST = 2
+# The centres or features of a default estimator, each of which meets every coordinate of a point.
+_TYPICAL_WIDTH = 500
 
 
 class Surrogate(Stateful):
@@ -31,6 +34,8 @@ class Surrogate(Stateful):
     _keys = keys("_dim")
     error = math.nan
     _uses_values: ClassVar[bool] = False
+    # The part of `error` that more effort would not remove; samplers set it before a refit.
+    _noise = 0.0
     # The dimension of the fitted points; 0 before the first fit.
     _dim: int
 
@@ -57,7 +62,7 @@ class Surrogate(Stateful):
             values: `[N]`, the log density at each point. Score matching ignores it.
         """
         points, values = self._training_set(points, values)
-        with torch.no_grad():
+        with torch.no_grad(), threads_for(points.numel() * _TYPICAL_WIDTH, PER_THREAD_IN_A_FIT):
             self._fit(points, values)
         self._dim = points.shape[1]
         return self
@@ -143,6 +148,11 @@ class Surrogate(Stateful):
 
     def _polish(self, typical: Tensor) -> None:
         """Prepare a fit that is meant to be the last for long use around `typical` points."""
+
+    @property
+    def _wants_points(self) -> bool:
+        """Whether the fit is of a kind that many more points would clearly improve."""
+        return False
 
     def _cost(self) -> float:
         """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""

@@ -22,6 +22,7 @@ from torchmc._stateful import keys
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator
+from torchmc._threads import threads_for
 
 _SCOUT_SHARE = 0.2
 # With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
@@ -31,6 +32,8 @@ _LEAST_ACCEPTANCE = 0.3
 _TRIAL = 128
 # An emulator gains so fast that, once it loses only this share of the moves, one more fit will do.
 _NEGLIGIBLE_MISS = 0.05
+# Losing this share, chains stick so often that a fit which is still improving earns more warm-up.
+_COSTLY_MISS = 0.2
 
 
 class SurrogateAdapter(WalkAdapter[Dynamics]):
@@ -59,8 +62,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         target, space = density.target, density.space
         if isinstance(target, CostlyTarget) and target._reuses:
             self.archived = target, space
-        emulates = isinstance(target, Simulator) and kernel._may_emulate
-        if emulates and len(slow_columns(target, space)) <= MAX_SLOW:
+        if not (isinstance(target, Simulator) and kernel._may_emulate):
+            return
+        if len(slow_columns(target, space)) <= MAX_SLOW:
             kernel.surrogate = vars(self)["emulator"] = EmulatedPosterior(target, space)
             self.climbs = False  # trajectories on the emulator get there in fewer simulations
 
@@ -105,7 +109,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             elif fresh >= trial:
                 # Where the last points widened the cloud, the fit may end short of the tails.
                 reaches = learner.settled > 0 or self.emulator is not None
-                self.on_trial, self.done = False, reaches and learner.calm > 0
+                self.on_trial = False
+                self.done = reaches and learner.calm > 0 and not self._wants_points
         elif left <= 2 * trial:
             if fresh > 2 * trial:
                 self._retune(kernel, state, final=True)
@@ -193,6 +198,10 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
         kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
+    @property
+    def _wants_points(self) -> bool:
+        return self.learner.surrogate._wants_points and self.scores.miss(self.bias) > _COSTLY_MISS
+
     def _has_learned_enough(self, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
@@ -223,8 +232,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         """Tune trajectories to a new fit. Where that fails, the last tuning is still valid."""
         moved = cloud is not None and self.learner.spread[: kernel.mass_root.shape[1]].all()
         if cloud is not None and moved and kernel.surrogate.fitted and not kernel.plain:
-            with suppress(torch.linalg.LinAlgError):
-                tune_trajectories(kernel, cloud)
+            with suppress(torch.linalg.LinAlgError), threads_for(cloud.numel()):
+                tune_trajectories(kernel, cloud, self.scores.miss(self.bias))
 
     def refit(self, kernel: Dynamics, population: State) -> None:
         super().refit(kernel, population)
@@ -241,7 +250,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         if not self.learner.last_fit:
             return False
         level = self.learner.typical_level(state.beta[0], max(len(state.position), 100), self.bias)
-        return not self.learner.calm or level - self.learner.level > self.learner.drift
+        climbing = not self.learner.calm or level - self.learner.level > self.learner.drift
+        return climbing or self._wants_points
 
     def finish(self, kernel: Dynamics, state: State) -> None:
         if self.learner.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":

@@ -19,8 +19,12 @@ _WASTED = 0.15
 _FORGOTTEN = 0.1
 
 
-def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
-    """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, D + K]`."""
+def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
+    """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, D + K]`.
+
+    Args:
+        miss: The share of moves that the target rejects. The more, the less mixing is worth.
+    """
     dim = kernel.mass_root.shape[1]
     if kernel.surrogate.uses_values and dim == cloud.shape[1]:
         kernel.shear.fit(cloud, kernel.surrogate._gradient)
@@ -30,7 +34,7 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor) -> None:
     kernel.leap.copy_(_step_size(kernel, starts, dim))
     most = int(_EFFORT / kernel.surrogate._cost())
     kernel.num_leaps, memory = _length(kernel, starts, dim, most)
-    needed = math.ceil(math.log(_GOAL) / math.log(memory))
+    needed = math.ceil(math.log(max(_GOAL, miss / 4)) / math.log(memory))
     kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
 
 

@@ -13,10 +13,11 @@ _FEW = 100
 
 
 class Solution(NamedTuple):
-    """Coefficients of all features so far, and their leave-one-out error."""
+    """Coefficients of all features so far, and their leave-one-out errors: typical, and `[N]`."""
 
     coefficients: Tensor
     error: float
+    misses: Tensor
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class LeastSquares:
 
     def solve(self) -> Solution:
         projection, residual, leverage = self._projected
-        error = self._errors(residual[:, None], leverage[:, None])
-        return Solution(self.to_features @ projection, error.item())
+        misses = self._misses(residual[:, None], leverage[:, None])
+        error = typical_error(misses, self.root_weights).item()
+        return Solution(self.to_features @ projection, error, misses[:, 0])
 
     def extended(self, features: Tensor) -> "LeastSquares":
         """Add `features` `[N, M]`, unpenalised."""
@@ -70,14 +72,15 @@ class LeastSquares:
         ridges = torch.logspace(-22 if features.shape[1] <= _FEW else -12, 1, 27).to(basis)
         shrink = spectrum[:, None] / (spectrum[:, None] + ridges)
         weights = (basis.T @ residual)[:, None] * shrink
-        errors = self._errors(
+        misses = self._misses(
             residual[:, None] - basis @ weights, leverage[:, None] + basis.square() @ shrink
         )
+        errors = typical_error(misses, self.root_weights)
         # Among penalties that predict about equally well, the largest extrapolates most tamely.
         best = int((errors <= 1.01 * errors.min()).cumsum(0).argmax())
         coefficients = to_features @ weights[:, best]
         coefficients[: len(self.to_features)] += self.to_features @ projection
-        return Solution(coefficients, errors[best].item())
+        return Solution(coefficients, errors[best].item(), misses[:, best].clone())
 
     @cached_property
     def _projected(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,12 +105,15 @@ class LeastSquares:
         to_features = torch.cat([-self.to_features @ (overlap @ rotation), rotation])
         return rest @ rotation, to_features, spectrum[clear] / spectrum.max()
 
-    def _errors(self, residuals: Tensor, leverages: Tensor) -> Tensor:
-        """The typical absolute leave-one-out error of each column, in nats.
+    def _misses(self, residuals: Tensor, leverages: Tensor) -> Tensor:
+        """The absolute leave-one-out errors, in nats."""
+        return residuals.abs() / (self.root_weights[:, None] * (1 - leverages).clamp(min=1e-9))
 
-        Acceptance falls with absolute, not squared, error, and the logarithm keeps a few wild
-        points from deciding.
-        """
-        root = self.root_weights[:, None]
-        left_out = residuals.abs() / (root * (1 - leverages).clamp(min=1e-9))
-        return ((root * left_out.log1p()).sum(0) / root.sum()).expm1()
+
+def typical_error(misses: Tensor, root_weights: Tensor) -> Tensor:
+    """One figure for each column of `misses` `[N, K]`.
+
+    Acceptance falls with absolute, not squared, error, and the logarithm keeps a few wild points
+    from deciding.
+    """
+    return (root_weights @ misses.log1p() / root_weights.sum()).expm1()

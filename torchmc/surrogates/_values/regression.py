@@ -8,15 +8,23 @@ from torch import Tensor, nn
 
 from torchmc._checks import check_int, check_memory
 from torchmc._stateful import keys
+from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
-from torchmc.surrogates._values.selection import Selection
+from torchmc.surrogates._values.neural import Neural
+from torchmc.surrogates._values.ridges import Ridges
+from torchmc.surrogates._values.selection import Model, Selection
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
+from torchmc.surrogates._values.trained import NEURAL, RIDGES, best_trained, held_out, trainable
 from torchmc.surrogates._values.walls import Walls
 
 # Beyond the points seen, the density falls as |u|^-4 along each whitened axis.
 _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
+# Training takes seconds. It is tried only on an error above this many nats, beyond any noise,
+_WORTH_TRAINING = 0.08
+# and where it has failed, not again until there are this many times as many points.
+_RETRY_GROWTH = 1.8
 # What files call each kind of term.
 _TERM_KEYS: dict[Any, str] = {
     Quadratic: "Quadratic",
@@ -24,22 +32,29 @@ _TERM_KEYS: dict[Any, str] = {
     Radial: "Radial",
     Polynomial: "Polynomial",
     Gaussian: "Gaussian",
+    Ridges: RIDGES,
+    Neural: NEURAL,
 }
+
+
+class _Terms(nn.ModuleDict):
+    _keys = keys(*_TERM_KEYS.values())
 
 
 class ValueRegression(Surrogate):
     """A log density fitted to its own values by weighted ridge regression.
 
     The fit is a quadratic plus whichever of these lower its leave-one-out error: splines along
-    each coordinate, a radial term, and a Gaussian or quartic kernel in a learned metric. Points
-    far below the typical value count for little, and values of `-inf` teach it flat walls. Unlike
+    each coordinate, a radial term, and a Gaussian or quartic kernel in a learned metric. Where
+    those fall short, it trains splines along learned directions, or a small network. Points far
+    below the typical value count for little, and values of `-inf` teach it flat walls. Unlike
     score matching it needs no draws from the density, only points where the density is known.
 
     Args:
         max_centers: The most centres that the kernel term may use.
 
     Attributes:
-        error: The typical leave-one-out error of the fit, in nats.
+        error: The typical error of the fit at points that were left out of it, in nats.
 
     Example:
         >>> points = torch.randn(200, 2)
@@ -48,7 +63,8 @@ class ValueRegression(Surrogate):
     """
 
     _keys = keys(
-        "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls"
+        "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
+        "_trained_on",
     )
     _uses_values = True
     error: float
@@ -56,6 +72,7 @@ class ValueRegression(Surrogate):
     _walled: bool
     _width: float
     _rank: int
+    _trained_on: int
     _bending: Tensor
     _centre: Tensor
     _whitening: Tensor
@@ -68,7 +85,8 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._terms: Any = nn.ModuleDict({key: kind() for kind, key in _TERM_KEYS.items()})
+        self._keep(_trained_on=0)
+        self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls = Walls()
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
@@ -93,19 +111,41 @@ class ValueRegression(Surrogate):
             raise ValueError("values must hold at least two finite log densities, and no +inf.")
         if points.shape[1] != self._dim:
             self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
+            self._active, self._trained_on = [], 0
         level = finite.quantile(0.75).item() if level is None else level
-        cloud = Cloud.of(points, values, level)
-        selection = self._selection(cloud, self.max_centers)
+        with threads_for(len(points) * quadratic_size(points.shape[1]), PER_THREAD_IN_A_FIT):
+            cloud = Cloud.of(points, values, level)
+            self._adopt(*self._choose(cloud, held_out(points[cloud.kept])), margin)
+        return self
+
+    def _choose(self, cloud: Cloud, held: Tensor) -> tuple[Selection, Model]:
+        (count, dim), possible = cloud.points.shape, trainable(cloud)
+        # A trained term that has won goes on, and spares the search among kernels.
+        kinds = [kind for kind in possible if kind in self._active]
+        selection = self._selection(cloud, 0 if kinds else self.max_centers)
         model = selection.run()
-        scarce = len(cloud.points) < 6 * quadratic_size(points.shape[1])
-        if cloud.dense and scarce and model.error > 0.1:
+        wanting = (self.error if kinds else model.error) > _WORTH_TRAINING + self._noise
+        if wanting and possible and count >= _RETRY_GROWTH * self._trained_on:
+            kinds, self._trained_on = possible, count
+        if kinds:
+            start = None
+            if NEURAL in self._active:
+                matrix = torch.linalg.solve(cloud.whitening, self._whitening)
+                shift = (cloud.centre - self._centre) @ self._whitening
+                start = self._terms[NEURAL].moved(matrix, shift)
+            model = best_trained(kinds, cloud, held, selection.plain, model, start)
+        if cloud.dense and count < 6 * quadratic_size(dim) and model.error > 0.1:
             # With few points per coefficient, correlations may add more noise than they remove.
             other = self._selection(cloud.uncoupled(), 0)
             if (simpler := other.run()).beats(model, by=0.0):
-                cloud, selection, model = other.cloud, other, simpler
+                return other, simpler
+        return selection, model
+
+    def _adopt(self, selection: Selection, model: Model, margin: float) -> None:
+        cloud = selection.cloud
         terms = {_TERM_KEYS[type(term)]: term for term in model.assigned()}
         self._terms.update(terms)
-        self._active, self.error, self._dim = list(terms)[1:], model.error, points.shape[1]
+        self._active, self.error, self._dim = list(terms)[1:], model.error, len(cloud.centre)
         self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
@@ -119,7 +159,6 @@ class ValueRegression(Surrogate):
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
         self._walled = len(self._walls.offsets) > 0
-        return self
 
     def _selection(self, cloud: Cloud, max_centers: int) -> Selection:
         bending = torch.eye(len(cloud.axes)).to(cloud.axes)
@@ -128,9 +167,12 @@ class ValueRegression(Surrogate):
             bending = change @ self._bending @ change.T
         return Selection(cloud, bending, self._width, self._rank, max_centers)
 
+    @property
+    def _wants_points(self) -> bool:
+        return self.error > _WORTH_TRAINING and bool({RIDGES, NEURAL} & set(self._active))
+
     def _cost(self) -> float:
-        sizes = [self._terms[name].size() for name in self._active]
-        return 1 + 0.3 * self._walled + sum(0.4 + size / 250 for size in sizes)
+        return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)
 
     def _log_density(self, points: Tensor) -> Tensor:
         white = (points - self._centre) @ self._whitening

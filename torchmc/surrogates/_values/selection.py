@@ -15,6 +15,8 @@ _GOOD_ENOUGH = 0.015
 _TRIAL_CENTRES = 128
 _POLYNOMIAL_WIDTH = 1.5
 _MAX_RANK = 4
+# Beside a quadratic with more coefficients, further terms cost much time and see too little.
+MAX_RICH = 2000
 
 
 class Model(NamedTuple):
@@ -49,6 +51,11 @@ class Base(NamedTuple):
         return int(self.regression.root_weights.sum()) - self.regression.basis.shape[1]
 
 
+def try_term(cloud: Cloud, base: Base, term: Term) -> Model:
+    """Fit `base` and `term` together."""
+    return Model([*base.terms, term], base.regression.solve_with(term.features(cloud.points)))
+
+
 class Selection:
     """One search over models.
 
@@ -60,6 +67,7 @@ class Selection:
         bending: `[D, D]`, the covariance of the part of the gradient that is not linear.
         width: The length scale of the Gaussian term.
         rank: The number of directions in which a quartic was enough, or 0.
+        plain: The quadratic alone.
     """
 
     def __init__(
@@ -71,15 +79,16 @@ class Selection:
         generator = torch.Generator().manual_seed(len(cloud.points))
         luck = torch.empty(len(cloud.points)).exponential_(generator=generator)
         self.priority = cloud.weights.sqrt() / luck.to(cloud.weights)
-
-    def run(self) -> Model:
-        cloud = self.cloud
         dim = cloud.points.shape[1]
         pairs = torch.triu_indices(dim, dim) if cloud.dense else torch.arange(dim).repeat(2, 1)
         quadratic = Quadratic(pairs.to(cloud.points.device))
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
-        plain = rich = Base([quadratic], regression)
-        best = Model(plain.terms, regression.solve())
+        self.plain = Base([quadratic], regression)
+
+    def run(self) -> Model:
+        cloud, dim = self.cloud, self.cloud.points.shape[1]
+        plain = rich = self.plain
+        best = Model(plain.terms, plain.regression.solve())
         if best.error < _GOOD_ENOUGH:
             return best
         num_knots = max(2, min(8, plain.spare // (8 * dim)))
@@ -88,25 +97,24 @@ class Selection:
         for term in (bends, radial):
             if best.error < _GOOD_ENOUGH or rich.spare < 2 * term.size():
                 continue
-            model = self._try(rich, term)
+            model = try_term(self.cloud, rich, term)
             if model.beats(best, by=0.1):
                 best = model
                 wider = rich.regression.extended(term.features(cloud.points))
                 if wider.solve().error < 1.05 * best.error:
                     rich = Base(model.terms, wider)
-        # With a very large quadratic, kernel terms cost much time and see too little.
-        affordable = self.max_centers and rich.spare >= 30 and quadratic.size() <= 2000
+        affordable = self.max_centers and rich.spare >= 30 and plain.terms[0].size() <= MAX_RICH
         if best.error < _GOOD_ENOUGH or not affordable:
             return best
         if self.rank:
-            ridge = self._try_ridge(plain, self.rank)
-            if ridge.error < 3 * _GOOD_ENOUGH:
-                return ridge
+            quartic = self._try_quartic(plain, self.rank)
+            if quartic.error < 3 * _GOOD_ENOUGH:
+                return quartic
         model = self._search_kernels(plain, rich, best.error)
         best = model if model.beats(best, by=0.03) else best
-        return self._search_ridges(plain, best)
+        return self._search_quartics(plain, best)
 
-    def _search_ridges(self, base: Base, rival: Model) -> Model:
+    def _search_quartics(self, base: Base, rival: Model) -> Model:
         """A quartic in a few directions, if it does as well as `rival`: it extrapolates better."""
         bending, dim = self.bending, len(self.bending)
         shares = torch.linalg.eigvalsh(bending).flip(0).cumsum(0) / bending.trace()
@@ -115,17 +123,17 @@ class Selection:
                 break
             if shares[rank - 1] < 0.75:
                 continue
-            ridge = self._try_ridge(base, rank)
-            if not rival.beats(ridge, by=0.03):
+            quartic = self._try_quartic(base, rank)
+            if not rival.beats(quartic, by=0.03):
                 self.rank = rank
-                return ridge
+                return quartic
             self.bending = bending
-            if ridge.error > 3 * rival.error + 0.3:
+            if quartic.error > 3 * rival.error + 0.3:
                 break
         self.rank = 0
         return rival
 
-    def _try_ridge(self, base: Base, rank: int) -> Model:
+    def _try_quartic(self, base: Base, rank: int) -> Model:
         """Fit a quartic in `rank` directions, and turn them by Gauss-Newton steps."""
         points = self.cloud.points
         centres = points[self.priority.topk(_num_monomials(rank) + 5).indices]
@@ -134,7 +142,7 @@ class Selection:
         for _ in range(8):
             inner, outer = frame.tensor_split([rank], dim=1)
             term = Polynomial(centres, inner @ inner.T / (rank * _POLYNOMIAL_WIDTH**2))
-            model = self._try(base, term)
+            model = try_term(self.cloud, base, term)
             gained = best is None or model.error < 0.95 * best.error
             if best is None or model.error < best.error:
                 best, self.bending = model, inner @ inner.T / rank + 1e-6 * outer @ outer.T
@@ -178,10 +186,6 @@ class Selection:
                 best = model
         return best
 
-    def _try(self, base: Base, term: Term) -> Model:
-        solution = base.regression.solve_with(term.features(self.cloud.points))
-        return Model([*base.terms, term], solution)
-
     def _try_kernel(self, base: Base, kind: type, count: int, width: float | None = None) -> Model:
         points = self.cloud.points
         spectrum, rotation = torch.linalg.eigh(self.bending)
@@ -191,7 +195,7 @@ class Selection:
         remoteness = 1 + (points @ metric * points).sum(1)
         centres = points[(self.priority * remoteness).topk(count).indices]
         width = _POLYNOMIAL_WIDTH if kind is Polynomial else width or self.width
-        return self._try(base, kind(centres, metric / width**2))
+        return try_term(self.cloud, base, kind(centres, metric / width**2))
 
     def _bending(self, model: Model) -> Tensor:
         points = self.cloud.within(1)[-1000:]

@@ -34,6 +34,10 @@ class Term(Stateful):
     def size(self) -> int:
         raise NotImplementedError
 
+    def cost(self) -> float:
+        """Roughly how long `add_gradient` takes on a few points, if a quadratic fit takes 1."""
+        return 0.4 + self.size() / 250
+
     def _fold(self) -> None:
         pass
 

@@ -1,0 +1,62 @@
+"""The terms of the default surrogate that are trained by gradient descent."""
+
+import functools
+
+import pytest
+import torch
+
+from torchmc.surrogates import ValueRegression
+
+
+def normal(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def rotated_skew(x):
+    square = torch.randn(10, 10, generator=torch.Generator().manual_seed(1), dtype=x.dtype)
+    turned = x @ torch.linalg.qr(square).Q
+    return (turned - turned.exp()).sum(1)
+
+
+def shared_scale(x):
+    effects = x[:, 1:] * (0.7 * x[:, :1]).exp()
+    return -0.5 * (x.square().sum(1) + (effects - torch.linspace(-1, 1, 7)).square().sum(1))
+
+
+SHAPES = {"Ridges": (10, rotated_skew), "Neural": (8, shared_scale)}
+
+
+@functools.cache
+def fitted(term, noise=0.0):
+    dim, function = SHAPES[term]
+    torch.manual_seed(0)
+    surrogate, points = ValueRegression(), normal(900 if term == "Ridges" else 2000, dim)
+    surrogate._noise = noise
+    return surrogate.refit(points, function(points))
+
+
+@pytest.mark.parametrize("term", SHAPES)
+def test_a_trained_term_halves_the_error_of_the_others_at_new_points(term):
+    dim, function = SHAPES[term]
+    trained, untrained = fitted(term), fitted(term, noise=10.0)
+    fresh = 0.8 * normal(2000, dim)
+    assert trained._active == [term]
+    assert not set(untrained._active) & set(SHAPES)
+    errors = [each.error_at(fresh, function(fresh)) for each in (trained, untrained)]
+    assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize("term", SHAPES)
+def test_its_gradient_is_that_of_the_density_and_survives_the_state_dict(term):
+    surrogate, loaded = fitted(term), ValueRegression()
+    loaded.load_state_dict(surrogate.state_dict())
+    points = normal(100, SHAPES[term][0]) * torch.logspace(-1, 2, 100)[:, None]
+    expected = torch.func.grad(lambda x: surrogate.log_density(x).sum())(points)
+    torch.testing.assert_close(loaded.gradient(points), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_network_follows_a_change_of_coordinates():
+    term, matrix, shift = fitted("Neural")._terms["Neural"], normal(8, 8) / 3, normal(8) / 3
+    points = normal(50, 8)
+    expected = term.features(points @ matrix + shift)
+    torch.testing.assert_close(term.moved(matrix, shift)(points), expected, rtol=1e-4, atol=1e-4)

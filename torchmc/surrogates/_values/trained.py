@@ -1,0 +1,57 @@
+"""Trying the terms that are trained by gradient descent, against points that they never see."""
+
+from torch import Tensor
+
+from torchmc._rng import seeded
+from torchmc.surrogates._emulators.network import Network
+from torchmc.surrogates._values.cloud import Cloud, quadratic_size
+from torchmc.surrogates._values.least_squares import typical_error
+from torchmc.surrogates._values.neural import fit_neural
+from torchmc.surrogates._values.ridges import Ridges, find_ridges
+from torchmc.surrogates._values.selection import MAX_RICH, Base, Model, try_term
+
+RIDGES, NEURAL = "Ridges", "Neural"
+_HOLD_ONE_IN = 10
+_FEWEST_POINTS = 800
+# Points per coefficient of the quadratic, below which a kind of term only learns them by heart.
+_POINTS_PER_COEFFICIENT = {RIDGES: 4, NEURAL: 14}
+
+
+def trainable(cloud: Cloud) -> list[str]:
+    """The kinds of term for which there are enough points."""
+    count, dim = cloud.points.shape
+    size = quadratic_size(dim)
+    if not cloud.dense or size > MAX_RICH or count < _FEWEST_POINTS:
+        return []
+    return [kind for kind, each in _POINTS_PER_COEFFICIENT.items() if count >= each * size]
+
+
+def held_out(raw: Tensor) -> Tensor:
+    """A mask of the points `[N, D]` that goes by their digits, and so is the same at each refit."""
+    return (raw.frexp().mantissa.sum(1) * 2**20).long() % _HOLD_ONE_IN == 0
+
+
+def best_trained(
+    kinds: list[str], cloud: Cloud, held: Tensor, base: Base, rival: Model, start: Network | None
+) -> Model:
+    """`rival`, or `base` with a trained term if that predicts the `held` points better."""
+    if not _HOLD_ONE_IN < held.sum() < len(held) / 2:  # as on a grid of round numbers
+        return rival
+
+    def error(model: Model) -> float:
+        return typical_error(model.solution.misses[held, None], cloud.weights[held].sqrt()).item()
+
+    best, least = rival, 0.9 * error(rival)
+    lesson = cloud.points[~held], cloud.values[~held], cloud.weights[~held]
+    for kind in kinds:
+        # A private stream makes a fit a function of its data alone.
+        with seeded(len(held), held.device):
+            term = fit_neural(*lesson, start) if kind == NEURAL else find_ridges(*lesson)
+        if isinstance(term, Ridges):
+            term = term.with_splines(cloud.within(2))
+        if not term.features(cloud.points).isfinite().all():
+            continue
+        model = try_term(cloud, base, term)
+        if (found := error(model)) < least:
+            best, least = Model(model.terms, model.solution._replace(error=found)), found
+    return best
