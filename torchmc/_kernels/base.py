@@ -63,6 +63,15 @@ class Kernel(Stateful):
         """Whether a refit to `count` particles remembers each well enough to bias its own moves."""
         return 10 * dim**2 > count  # as a covariance does
 
+    def _for_particles(self) -> "Kernel":
+        """The kernel that SMC runs in place of this one."""
+        return self
+
+    def _suggest_moves(self, dim: int) -> float:
+        """How many moves each particle of SMC should be able to make, in all its stages."""
+        # A walk needs of the order of `dim` moves per stage, or the evidence comes out too low.
+        return 30 + (7 * dim if self.needs_grad else 4 * dim**2)
+
     def _warnings(self) -> list[str]:
         """What the user should be told about the tuning, once the run is over."""
         return []

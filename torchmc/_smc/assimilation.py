@@ -13,7 +13,7 @@ from torchmc._kernels.base import Kernel
 from torchmc._results.particles import KIND, Particles
 from torchmc._run import Loop
 from torchmc._smc.run import Run
-from torchmc._smc.start import check_weights, draw_prior, prior_space
+from torchmc._smc.start import check_weights, prior_space
 from torchmc._space import Values
 from torchmc._state import State
 from torchmc._storage.files import PathLike
@@ -175,7 +175,7 @@ class Assimilation(Run):
         return (data * torch.arange(2, len(data) + 2).to(data).log()).sum().item()
 
     def _go_to(self, length: int, size: int) -> None:
-        self.length = self._prefix.length = length
+        self.length, self._prefix.length = length, max(1, length)
         self.size = self._prefix.size = size
         self.checksum = self._checksum()
 
@@ -183,13 +183,17 @@ class Assimilation(Run):
         path = self.population.path
         return bool(path) and path[-1]["num_observations"] == self.total
 
-    def _start(self, position: Tensor) -> State:
-        self._go_to(1, self.size)
-        state = self.density(position, position.new_ones(self.count))
-        self._reweight(state, state.log_likelihood.double())
-        return state
+    def _at_prior(self) -> bool:
+        return not self.length
+
+    def _evaluate(self, position: Tensor) -> State:
+        return self.density(position, position.new_ones(len(position)))
 
     def _advance(self, state: State) -> State:
+        if not self.length:
+            self._go_to(1, self.size)
+            self._reweight(state, state.log_likelihood.double())
+            return state
         if self._stage_is_due():
             return self._rejuvenate(state)
         return self._add(state)
@@ -225,11 +229,14 @@ class Assimilation(Run):
         labels = {"num_observations": self.length, "num_filter_particles": self.size}
         state = population.resample(state, self.log_weights, **labels)
         self.log_weights = torch.zeros_like(self.log_weights)
-        population.probe_noise(state)
-        if population.noise.sd > _MOST_NOISE and self.size < self.largest_size:
-            return self._start_over(population.noise.sd**2)
+        state = population.turn_seams(state)
+        noise = population.probe_noise(state)
+        if noise > _MOST_NOISE and self.size < self.largest_size:
+            return self._start_over(noise**2)
         population.forget_values(state)
         population.begin_moves(state, *self._plan_moves())
+        if population.closing is not None and self._in_last_stage():
+            population.closing.begin(state, rounds=self._check_rounds(), allowance=0.0)
         return state
 
     def _start_over(self, variance: float) -> State:
@@ -240,6 +247,7 @@ class Assimilation(Run):
         attempts together cost less than the last one.
         """
         growth = min(2 ** math.ceil(math.log2(variance)), _MOST_GROWTH)
-        self.size = min(growth * self.size, self.largest_size)
+        self._go_to(0, min(growth * self.size, self.largest_size))
         self.population.clear()
-        return self._start(draw_prior(self.density.space, self.count))
+        self.drawn = 0
+        return self._draw()

@@ -1,11 +1,10 @@
-"""Estimates of the log evidence from one SMC run, with their errors."""
+"""The log evidence as the product of the stages' mean weights, with its error."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 from torchmc._weights import log_mean_exp
@@ -18,12 +17,6 @@ class Estimate(NamedTuple):
 
     value: float
     variance: float
-
-
-def clustered_variance(terms: Tensor, family: Tensor) -> float:
-    """The variance of `terms.sum()`, for centred terms `[N]` that depend only within families."""
-    totals = torch.zeros_like(terms).index_add_(0, family, terms)
-    return totals.square().sum().item() * _small_sample_factor(family)
 
 
 def _num_families(family: Tensor) -> float:
@@ -60,6 +53,11 @@ class EvidenceTracker:
         self.value, self.closed_variance = saved["value"], saved["closed_variance"]
         self.family, self.totals = saved["family"].to(self.family), saved["totals"].to(self.totals)
 
+    def discount(self, worth: float, num_drawn: int) -> None:
+        """Count that the first particles stand for `worth` of `num_drawn`, the rest weightless."""
+        self.value = math.log(worth / num_drawn)
+        self.closed_variance = 1 / len(self.family) - 1 / num_drawn
+
     def absorb(self, log_weights: Tensor, ancestors: Tensor) -> None:
         """Count a stage with these `log_weights`, after which `ancestors` were resampled."""
         self.value += log_mean_exp(log_weights).item()
@@ -77,54 +75,3 @@ class EvidenceTracker:
     @property
     def estimate(self) -> Estimate:
         return Estimate(self.value, self.closed_variance + self._open_variance())
-
-
-def bridge(ratios: Tensor, family: Tensor) -> Estimate | None:
-    """Meng and Wong's bridge estimate of `log Z`, or None if the two samples hardly overlap.
-
-    Args:
-        ratios: `[M, 2, N]`, `log p / q` at draws from `p / Z` (index 0) and from `q` (index 1).
-            NaN marks a missing pair.
-        family: `[N]`, which columns are related.
-    """
-    # Particles that lag behind in some region bias the estimate, the more so the more they count.
-    # So they count for little, and the shift when they count for more goes into the error.
-    estimate, check = _bridge(ratios, family, 0.02), _bridge(ratios, family, 0.5)
-    if estimate is None or check is None:
-        return None
-    return Estimate(estimate.value, estimate.variance + (estimate.value - check.value) ** 2)
-
-
-def _bridge(ratios: Tensor, family: Tensor, worth: float) -> Estimate | None:
-    """The estimate in which a particle has `worth` times the weight of a proposal."""
-    present = ~ratios[:, 1].isnan()
-    if present.sum() < 50:
-        return None
-    at_particles, at_proposals = ratios[:, 0][present], ratios[:, 1][present]
-
-    def terms(log_evidence: float) -> tuple[Tensor, Tensor]:
-        shift = math.log(worth) - log_evidence
-        return (at_proposals + shift).sigmoid(), worth * (-at_particles - shift).sigmoid()
-
-    def imbalance(log_evidence: float) -> float:
-        return torch.sub(*terms(log_evidence)).mean().item()
-
-    centre = at_particles.median().item()
-    if not imbalance(centre - 30) > 0 > imbalance(centre + 30):
-        return None
-    value = brentq(imbalance, centre - 30, centre + 30, xtol=1e-6)
-    forth, back = terms(value)
-    if min(part.sum() ** 2 / part.square().sum() for part in (forth, back)) < 50:
-        return None
-    slope = (forth * (1 - forth) + back * (1 - back / worth)).sum()
-    influence = torch.zeros_like(ratios[:, 0]).masked_scatter_(present, (forth - back) / slope)
-    return Estimate(value, clustered_variance(influence.sum(0), family))
-
-
-def combine(first: Estimate, second: Estimate | None) -> Estimate:
-    """Weight two estimates by their precisions. If they clash, widen the error to match."""
-    if second is None or first.variance + second.variance == 0:
-        return first
-    total, gap = first.variance + second.variance, second.value - first.value
-    variance = first.variance * second.variance / total * max(1.0, gap**2 / total / 4)
-    return Estimate(first.value + gap * first.variance / total, variance)

@@ -1,12 +1,12 @@
 """Moving each half of the particles with a kernel that was fitted to the other half."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._state import Evaluate, Info, State, map_state
+from torchmc._stateful import keys
 
 
 def halves_of(state: State) -> list[State]:
@@ -31,17 +31,19 @@ class Halves(Kernel):
     together, so the two halves are nearly independent.
     """
 
+    _keys = keys("copies")
+
     def __init__(self, first: Kernel, second: Kernel) -> None:
         super().__init__()
-        self.copies: Any = torch.nn.ModuleList([first, second])
+        self.copies, self.pair = torch.nn.ModuleList([first, second]), (first, second)
         self.needs_grad = first.needs_grad
 
     def setup(self, state: State) -> None:
-        for kernel, half in zip(self.copies, halves_of(state), strict=True):
+        for kernel, half in zip(self.pair, halves_of(state), strict=True):
             kernel.setup(half)
 
     def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
-        pairs = zip(self.copies, halves_of(state), strict=True)
+        pairs = zip(self.pair, halves_of(state), strict=True)
         states, infos = zip(*[kernel.step(half, evaluate) for kernel, half in pairs], strict=True)
         return _join(*states), _JointInfo(
             torch.cat([info.accepted for info in infos]),
@@ -51,29 +53,32 @@ class Halves(Kernel):
         )
 
     def _adapter(self) -> Adapter:
-        return HalvesAdapter(*[kernel._adapter() for kernel in self.copies])
+        return HalvesAdapter([adapter for kernel in self.pair if (adapter := kernel._adapter())])
 
     def _cost(self) -> int:
-        return max(kernel._cost() for kernel in self.copies)
+        return max(kernel._cost() for kernel in self.pair)
 
 
-class HalvesAdapter(Adapter):
+class HalvesAdapter(Adapter[Halves]):
     """Each copy learns from its own moves, and is refitted to the other copy's particles."""
 
-    def __init__(self, first: Adapter, second: Adapter) -> None:
-        super().__init__()
-        self.copies: Any = torch.nn.ModuleList([first, second])
+    _keys = keys("copies")
 
-    def setup(self, kernel: Any, state: State) -> None:
-        for adapter, own, half in zip(self.copies, kernel.copies, halves_of(state), strict=True):
+    def __init__(self, adapters: list[Adapter]) -> None:
+        super().__init__()
+        self.copies, self.pair = torch.nn.ModuleList(adapters), adapters
+
+    def setup(self, kernel: Halves, state: State) -> None:
+        for adapter, own, half in zip(self.pair, kernel.pair, halves_of(state), strict=True):
             adapter.setup(own, half)
 
-    def refit(self, kernel: Any, population: State) -> None:
+    def refit(self, kernel: Halves, population: State) -> None:
         others = reversed(halves_of(population))
-        for adapter, own, other in zip(self.copies, kernel.copies, others, strict=True):
+        for adapter, own, other in zip(self.pair, kernel.pair, others, strict=True):
             adapter.refit(own, other)
 
-    def update(self, kernel: Any, old: State, new: State, info: Any) -> None:
+    def update(self, kernel: Halves, old: State, new: State, info: Info) -> None:
+        assert isinstance(info, _JointInfo)
         for i, (before, after) in enumerate(zip(halves_of(old), halves_of(new), strict=True)):
             part = replace(info.parts[i], log_ratio=info.log_ratio.chunk(2)[i])
-            self.copies[i].update(kernel.copies[i], before, after, part)
+            self.pair[i].update(kernel.pair[i], before, after, part)

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._kernels.base import Kernel
+from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.noise import NoiseGauge
-from torchmc._smc.evidence import Estimate, EvidenceTracker, bridge, combine
+from torchmc._mcmc.seams import Seams, turned_state
+from torchmc._smc.check import Verdict, judge
+from torchmc._smc.closing import Closing
+from torchmc._smc.evidence import EvidenceTracker
 from torchmc._smc.halves import halves_of
 from torchmc._smc.mixing import MixingGauge
-from torchmc._smc.mixture_move import MixtureAdapter
 from torchmc._smc.moves import bind_move
 from torchmc._state import State, shift_ratio, take
-from torchmc._stateful import Stateful
+from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
 from torchmc._weights import effective_size, merge_copies, systematic
 
@@ -31,29 +33,46 @@ class Population(Stateful):
     As a module it holds the tuning of the moves; `pack` gives all else.
 
     Attributes:
+        default: Whether the move is the default, whose own proposals make the closing check.
+        copy: The part of `kernel` that is a copy of the user's.
+        closing: From the first stage on, unless the parameters do not suit it.
         path: One row of numbers for each stage.
         moving: Whether the current stage needs another move.
         plan: The least and most moves of this stage, and the memory at which they may stop.
         fewest: The least effective size of any stage's weights, with copies counted as one.
         stuck: How many stages ended with the log likelihoods much as they began.
+        memory: The sum over stages of the correlation that their moves left.
     """
+
+    _keys = keys("kernel adapter noise closing seams")
+    copy: Kernel
 
     def __init__(self, kernel: Kernel | None, density: Density, count: int) -> None:
         super().__init__()
-        self.density, self.count = density, count
+        self.density, self.count, self.default = density, count, kernel is None
         self._blank = functools.partial(bind_move, kernel, density.traits, count)
+        space = density.space
+        zero = torch.zeros(1, space.dim, dtype=space.dtype, device=space.device).expand(count, -1)
+        self.seams = Seams(space, State(zero, *[zero[:, 0]] * 3)) if space.circles else None
         self.clear()
 
     def clear(self) -> None:
         """Forget every stage, but not the evaluations that they cost."""
-        self.kernel = self._blank()
+        # As a submodule, the copy would be saved twice.
+        self.kernel, vars(self)["copy"] = self._blank()
         self.evidence = EvidenceTracker(self.count, self.density.space.device)
-        self.adapter: Any = None
-        self.noise: Any = None
+        self.adapter: Adapter | None = None
+        self.noise: NoiseGauge | None = None
+        self.closing: Closing | None = None
         self.mixing = MixingGauge()
         self.path: list[dict[str, float]] = []
         self.plan: list[float] = []
-        self.moving, self.fewest, self.stuck = False, float(self.count), 0
+        self.moving, self.fewest, self.stuck, self.memory = False, float(self.count), 0, 0.0
+
+    @property
+    def busy(self) -> bool:
+        """Whether the current stage has work left."""
+        return self.moving or (self.closing is not None and self.closing.busy)
 
     @property
     def move_cost(self) -> int:
@@ -72,6 +91,7 @@ class Population(Stateful):
             "plan": list(self.plan),
             "fewest": self.fewest,
             "stuck": self.stuck,
+            "memory": self.memory,
             "evidence": self.evidence.pack(),
             "mixing": self.mixing.pack(),
         }
@@ -81,6 +101,7 @@ class Population(Stateful):
         self.clear()
         self.path, self.plan = [dict(row) for row in saved["path"]], list(saved["plan"])
         self.moving, self.fewest, self.stuck = saved["moving"], saved["fewest"], saved["stuck"]
+        self.memory = saved["memory"]
         self.evidence.restore(saved["evidence"])
         if self.path:
             self._allocate(state)
@@ -97,6 +118,21 @@ class Population(Stateful):
         self.adapter = self.kernel._adapter()
         if self.adapter is not None:
             self.adapter.setup(self.kernel, state)
+        if Closing.suits(self.density.space):
+            own = (self.kernel, self.adapter) if self.default else None
+            self.closing = Closing(self.density, state, own)
+
+    def turn_seams(self, state: State) -> State:
+        """Move the seam of each periodic parameter out of the particles' way."""
+        turn = None if self.seams is None else self.seams.move(state, 0, 0.0, now=True)
+        if turn is None:
+            return state
+        state, earlier = turned_state(state, turn), self.closing
+        self.kernel.setup(state)
+        self.forget_values(state)
+        if self.closing is not None and earlier is not None:
+            self.closing.inherit(earlier, turn)
+        return state
 
     def resample(self, state: State, log_weights: Tensor, **labels: float) -> State:
         """Open a stage: count `log_weights` into the evidence, and resample whole states."""
@@ -123,14 +159,16 @@ class Population(Stateful):
             return effective_size(log_weights)  # equal points need not be copies
         return effective_size(merge_copies(state.position, log_weights.softmax(0))[1].log())
 
-    def probe_noise(self, state: State) -> None:
-        """Estimate the likelihood again at a few particles, to measure its noise only."""
+    def probe_noise(self, state: State) -> float:
+        """Estimate the likelihood again at a few particles, and return the sd of its noise."""
+        assert self.noise is not None
         probes = self.probe_cost // 2
         rows = torch.linspace(0, self.count - 1, probes, device=state.beta.device).long()
         old = take(state, rows.repeat(2))
         new = self.density(old.position, old.beta)
         for kept, fresh in zip(halves_of(old), halves_of(new), strict=True):
             self.noise.update(metropolis(kept, Move(fresh))[1])
+        return self.noise.sd
 
     def begin_moves(self, state: State, least: int, most: int, memory: float) -> None:
         """Retune the kernel, and plan between `least` and `most` moves."""
@@ -154,13 +192,26 @@ class Population(Stateful):
             most = min(self.plan[1], self.path[-1]["num_moves"] + further)
             self.plan, self.moving = [min(self.plan[0], most), most, self.plan[2]], further > 0
 
-    def move(self, state: State) -> State:
-        """Move every particle once."""
+    def step(self, state: State) -> State:
+        """Do the next piece of the current stage: scouting, then the moves, then the check."""
+        closing = self.closing
+        if closing is not None and closing.scouts.busy:
+            closing.scout(state, self.evidence.value)
+        elif closing is not None and not self.moving:
+            closing.draw(state)
+        else:
+            state = self._move(state)
+        self.density.raise_on_infinite()
+        return state
+
+    def _move(self, state: State) -> State:
         new, info = self.kernel.step(state, self.density)
         self.density.raise_on_infinite()
         if self.adapter is not None:
             bias = 0.0 if self.noise is None else self.noise.bias
             self.adapter.update(self.kernel, state, new, shift_ratio(info, bias))
+        if self.closing is not None:
+            self.closing.watch(new)
         row, rate = self.path[-1], info.accepted.double().mean().item()
         earlier = row["acceptance"] * row["num_moves"] if row["num_moves"] else 0.0
         moves = row["num_moves"] = row["num_moves"] + 1
@@ -169,16 +220,28 @@ class Population(Stateful):
         least, most, enough = self.plan
         if moves >= least:
             of_likelihood, of_position = self.mixing.memory(new)
-            mixed = max(of_likelihood, of_position) < enough + self.count**-0.5
-            self.moving = moves < most and not mixed
-            self.stuck += not self.moving and of_likelihood > 0.8
+            memory = max(of_likelihood, of_position)
+            mixed = memory < enough + self.count**-0.5
+            self.moving = moves < most and (not mixed or self._check_fails())
+            if not self.moving:
+                self.stuck += of_likelihood > 0.8
+                self.memory += memory
         return new
 
-    def log_evidence(self) -> Estimate:
-        """The product of the mean weights, sharpened by the last stage's fresh draws if any."""
-        if not isinstance(self.adapter, MixtureAdapter) or not self.path[-1]["num_moves"]:
-            return self.evidence.estimate
-        return combine(self.evidence.estimate, bridge(self.adapter.ratios, self.evidence.family))
+    def _check_fails(self) -> bool:
+        """Whether the last stage's own proposals show that it should go on."""
+        if self.closing is None or not (self.default and self.closing.open):
+            return False
+        check = self.closing.check()
+        return check is None or not check.is_sound(self.evidence.estimate)
+
+    def verdict(self) -> Verdict:
+        """The evidence of a finished run."""
+        check = None if self.closing is None else self.closing.check()
+        unmoved = sum(not row["num_moves"] for row in self.path[:-1])
+        memory = (self.memory + unmoved) / len(self.path)
+        separated = self.closing is not None and self.closing.scouts.separated
+        return judge(self.evidence.estimate, check, memory, separated=separated)
 
     def doubts(self) -> Iterator[str]:
         """A message for each reason to doubt a finished run."""
@@ -200,3 +263,5 @@ class Population(Stateful):
                 "where they were, so the result may be wrong by more than its stated error. Raise "
                 "num_moves or max_evaluations, or try another kernel."
             )
+        elif doubt := self.verdict().doubt:
+            yield doubt

@@ -1,5 +1,6 @@
 """A run of sequential Monte Carlo, in a form that can be saved between any two steps."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,11 +23,9 @@ from torchmc._run.records import (
     unpack_state,
 )
 from torchmc._smc.bounds import bound_warnings, rounded_share
-from torchmc._smc.mixture_move import MixtureMove
-from torchmc._smc.moves import user_kernel
 from torchmc._smc.population import Population
-from torchmc._smc.start import draw_prior
-from torchmc._state import State
+from torchmc._smc.start import MOST_BATCHES, check_weights, draw_prior
+from torchmc._state import State, map_state, take
 from torchmc._stateful import restore, save
 from torchmc._storage.files import snapshot
 from torchmc._storage.identity import identify
@@ -36,7 +35,12 @@ from torchmc._weights import log_mean_exp
 FEWEST_PARTICLES = 10
 # The correlation with the start of a stage at which its moves stop.
 _MEMORY, _LAST_MEMORY = 0.15, 0.03
-_BRIDGE_MOVES = 6
+# The default move's last stage makes at least this many, for the closing check.
+_CHECKED_MOVES = 6
+# Another kernel's check makes about this many draws, in at most that many batches.
+_CHECK_DRAWS = 2000
+# The run draws on from the prior until this share of the particles has some likelihood.
+_ALIVE = 0.2
 # Copies of the positions that the moves and their tuning may hold at once.
 _COPIES = 40
 
@@ -50,6 +54,7 @@ class Run(Job[Particles]):
         state: The particles; None until they have been evaluated.
         log_weights: `[C]`, in float64, gathered since the last resampling.
         driver: The public function that makes this kind of run.
+        drawn: How many draws from the prior have been evaluated.
         rounded: The `rounded_share` of the first particles.
     """
 
@@ -78,11 +83,11 @@ class Run(Job[Particles]):
         self.density, self.population = density, Population(kernel, density, self.count)
         self.state: State | None = None
         self.log_weights = torch.zeros(self.count, dtype=torch.float64, device=space.device)
-        self.rounded = 0.0
+        self.drawn, self.rounded = 0, 0.0
         self._prior: dict[str, Any] = {}
 
     def identity(self) -> dict[str, Any]:
-        kernel, noisy = user_kernel(self.population.kernel), self.density.traits.noisy
+        kernel, noisy = self.population.copy, self.density.traits.noisy
         return {
             "driver": self.driver,
             "num_particles": self.count,
@@ -93,17 +98,15 @@ class Run(Job[Particles]):
 
     @property
     def finished(self) -> bool:
-        return self._in_last_stage() and not self.population.moving
+        return self._in_last_stage() and not self.population.busy
 
     @torch.no_grad()
     def step(self) -> None:
         """Do the next piece of work, which evaluates each particle about once at most."""
-        if self.state is None:
-            self.state = self._start(draw_prior(self.density.space, self.count))
-            self.rounded = rounded_share(self.density.space, self.state)
-            self._prior = prior_fingerprint(self.density.space, self.state.position)
-        elif self.population.moving:
-            self.state = self.population.move(self.state)
+        if self.state is None or self._must_draw(self.state):
+            self.state = self._draw()
+        elif self.population.busy:
+            self.state = self.population.step(self.state)
         else:
             self.state = self._advance(self.state)
 
@@ -115,6 +118,7 @@ class Run(Job[Particles]):
             "state": pack_state(self.state),
             "tally": pack_tally(self.density),
             "log_weights": self.log_weights,
+            "drawn": self.drawn,
             "rounded": self.rounded,
             "course": self._course(),
             "population": self.population.pack(),
@@ -124,7 +128,7 @@ class Run(Job[Particles]):
     def rewind(self, mark: Mapping[str, Any]) -> None:
         device = self.density.space.device
         self.state = unpack_state(mark["state"], device)
-        self._prior, self.rounded = mark["prior"], mark["rounded"]
+        self._prior, self.drawn, self.rounded = mark["prior"], mark["drawn"], mark["rounded"]
         self.log_weights = mark["log_weights"].to(device)
         restore_tally(self.density, mark["tally"])
         self._follow(mark["course"])
@@ -143,11 +147,11 @@ class Run(Job[Particles]):
     def contents(self) -> dict[str, Any]:
         assert self.state is not None
         population = self.population
-        estimate = population.log_evidence() if self.finished else population.evidence.estimate
+        estimate = population.verdict().estimate if self.finished else population.evidence.estimate
         result = make_result(
             self.density.space,
             self.state,
-            self.log_weights,
+            self.log_weights[: len(self.state.beta)],
             log_evidence=estimate.value + log_mean_exp(self.log_weights).item(),
             variance=estimate.variance,
             num_evaluations=self.density.tally.num_evaluations,
@@ -160,7 +164,7 @@ class Run(Job[Particles]):
         return {"result": {**result, "warnings": [] if self.finished else [unfinished]}}
 
     def result(self, contents: dict[str, Any]) -> Particles:
-        return Particles(contents, user_kernel(self.population.kernel))
+        return Particles(contents, self.population.copy)
 
     def doubts(self, result: Particles) -> Iterator[str]:
         yield from nan_warnings(self.density)
@@ -175,8 +179,45 @@ class Run(Job[Particles]):
         memory = _LAST_MEMORY if last else _MEMORY
         if self.num_moves is not None:
             return self.num_moves, self.num_moves, memory
-        bridging = last and isinstance(self.population.kernel, MixtureMove)
-        return _BRIDGE_MOVES if bridging else 1, 20 + 5 * self.density.space.dim, memory
+        least = _CHECKED_MOVES if last and self.population.default else 1
+        return least, 20 + 5 * self.density.space.dim, memory
+
+    def _check_rounds(self) -> int:
+        return min(_CHECKED_MOVES, math.ceil(_CHECK_DRAWS / self.count))
+
+    def _must_draw(self, state: State) -> bool:
+        if self.drawn < self.count:
+            return True
+        if not self._at_prior() or not self._may_draw_on():
+            return False
+        return bool(state.log_likelihood.isfinite().sum() < _ALIVE * self.count)
+
+    def _may_draw_on(self) -> bool:
+        return self.drawn < MOST_BATCHES * self.count
+
+    def _draw(self) -> State:
+        """Evaluate draws from the prior, which take the place of any that have no likelihood."""
+        space, size = self.density.space, self.count - self.drawn % self.count
+        if self.state is None and self.density.target._interruptible:
+            size = 1  # a run can be stopped and saved only once it has a particle
+        fresh = self._evaluate(draw_prior(space, size))
+        self.density.raise_on_infinite()
+        self._prior = self._prior or prior_fingerprint(space, fresh.position)
+        state = fresh
+        if self.state is not None and self.drawn:
+            state = map_state(lambda *parts: torch.cat(parts), self.state, fresh)
+        if len(state.beta) > self.count:
+            alive = state.log_likelihood.isfinite()
+            state = take(state, (~alive).argsort(stable=True)[: self.count])
+            kept = self.count / max(self.count, int(alive.sum()))
+            self.population.evidence.discount(self.count / kept, self.drawn + size)
+        self.drawn += size
+        if self.drawn == self.count:
+            self.rounded = rounded_share(space, state)
+        if self.drawn >= self.count and not self._must_draw(state):
+            when = f"after {self.drawn:,} draws from the prior"
+            check_weights(self.density, state, state.log_likelihood, when)
+        return state
 
     @abstractmethod
     def place(self) -> str:
@@ -198,7 +239,12 @@ class Run(Job[Particles]):
     def _in_last_stage(self) -> bool: ...
 
     @abstractmethod
-    def _start(self, position: Tensor) -> State: ...
+    def _at_prior(self) -> bool:
+        """Whether the particles are still draws from the prior."""
+
+    @abstractmethod
+    def _evaluate(self, position: Tensor) -> State:
+        """The state of draws from the prior."""
 
     @abstractmethod
     def _advance(self, state: State) -> State:

@@ -10,6 +10,9 @@ from torchmc._targets.density import Density
 from torchmc._targets.roulette import SignedTarget
 from torchmc._targets.target import NoPriorError, Target
 
+# With no budget, the batches of first draws in which to look for some likelihood: about as many
+# as a whole run takes.
+MOST_BATCHES = 30
 _REMEDY = (
     "Give every parameter a proper prior, as in Target(log_likelihood, prior), or use "
     "importance_sample with a proposal."
@@ -40,7 +43,7 @@ def check_weights(density: Density, state: State, log_weights: Tensor, when: str
     if not (log_weights > -math.inf).any():
         cause = "NaN or -inf" if density.tally.fault_counts[0] else "-inf"
         raise ValueError(
-            f"Every weight is zero {when}: the log density is {cause} at all "
-            f"{len(log_weights):,} particles, such as {density.space.describe(state.position[0])}. "
+            f"Every weight is zero {when}: the log density is {cause} at every "
+            f"particle, such as {density.space.describe(state.position[0])}. "
             "Check the likelihood there, raise num_particles, or start closer to the data."
         )

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from torchmc._checks import check_positive
 from torchmc._kernels.base import Kernel
-from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._results.particles import KIND, Particles
 from torchmc._run import Budget, Loop
 from torchmc._run.records import check_same_likelihood
-from torchmc._smc.mixture_move import MixtureMove
-from torchmc._smc.moves import bind_move, user_kernel
+from torchmc._smc.moves import bind_move
 from torchmc._smc.run import FEWEST_PARTICLES, Run
-from torchmc._smc.start import check_weights, prior_space
+from torchmc._smc.start import prior_space
 from torchmc._state import State
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
@@ -26,6 +24,12 @@ from torchmc._targets.target import as_target
 from torchmc._weights import flatten_to_size
 
 _MOST_MOVES = 500
+# Of a budget, the most that goes to draws from the prior, and to another kernel's closing check.
+_PRIOR_SHARE, _CHECK_SHARE = 0.5, 0.1
+# Of what is left for the last stage, the most that the scouts may spend.
+_SCOUT_SHARE = 0.4
+# More particles for idle workers are worth having only while each can make this many moves.
+_FEWEST_MOVES = 30
 
 
 def smc(
@@ -55,7 +59,8 @@ def smc(
         kernel: The move, retuned to the particles at each stage. The default proposes from a
             mixture fitted to them, so it needs no gradient and crosses between modes.
             `AdaptiveMetropolis` gets one scale per particle, as in Fearnhead and Taylor's method.
-        num_particles: By default 1000, more above 25 dimensions, or what suits `max_evaluations`.
+        num_particles: By default 1000, more above 25 dimensions, or what suits `max_evaluations`;
+            and a multiple of the target's workers.
         num_moves: Moves per stage. By default, until the particles have forgotten where they were.
         ess_fraction: The share of the effective sample size that each rise of `beta` keeps.
         final_beta: The power at which to stop.
@@ -95,8 +100,7 @@ def smc(
         if num_particles is None and loop.saved is not None:
             num_particles = loop.saved["resume"]["identity"]["num_particles"]
         if num_particles is None:
-            move = bind_move(kernel, density.traits, 0)
-            num_particles = _choose_count(move, density.space.dim, loop.budget.max_evaluations)
+            num_particles = _choose_count(kernel, density, loop.budget.max_evaluations)
         run = Tempering(
             density,
             kernel,
@@ -109,19 +113,18 @@ def smc(
         return loop.drive(run)
 
 
-def _choose_count(kernel: Kernel, dim: int, max_evaluations: int | None) -> int:
+def _choose_count(kernel: Kernel | None, density: Density, max_evaluations: int | None) -> int:
+    dim, workers = density.space.dim, density.target._num_workers()
     if max_evaluations is None:
-        return max(1000, 40 * dim)
-    if isinstance(kernel, MixtureMove):
-        moves = 32 + 3.5 * dim
-    elif kernel.needs_grad or isinstance(user_kernel(kernel), KernelHMC):
-        moves = 30 + 7 * dim
-    else:
-        # A walk needs of the order of `dim` moves per stage, or the evidence comes out too low.
-        moves = 30 + 4 * dim**2
+        return math.ceil(max(1000, 40 * dim) / workers) * workers
+    move = bind_move(kernel, density.traits, 0)[1]
+    steps = max_evaluations / move._cost()
     # On a small budget, too few particles do more harm than too few moves.
     floor = min(50 + 10 * dim, max_evaluations // 10)
-    return max(FEWEST_PARTICLES, floor, int(max_evaluations / moves / kernel._cost()))
+    count = max(FEWEST_PARTICLES, floor, int(steps / move._suggest_moves(dim)))
+    if count < workers:
+        return max(count, min(workers, int(steps / _FEWEST_MOVES)))
+    return max(round(count / workers), math.ceil(FEWEST_PARTICLES / workers)) * workers
 
 
 class Tempering(Run):
@@ -150,7 +153,12 @@ class Tempering(Run):
     def step(self) -> None:
         super().step()
         # Tuning can make the next move dearer than it was when the stage was planned.
+        self._keep_to_budget()
+
+    def _keep_to_budget(self) -> None:
         self.population.limit_moves(self._affordable_moves(probed=True))
+        if (closing := self.population.closing) is not None and closing.rounds:
+            closing.rounds = int(min(closing.rounds, max(0, self._left()) / self.count))
 
     def place(self) -> str:
         return f"beta = {self.beta:.3g}"
@@ -175,34 +183,61 @@ class Tempering(Run):
                 f"{path} has already reached {self.place()}, past final_beta={self.final_beta:g}; "
                 "choose another path to start afresh."
             )
-        affordable = self._affordable_moves(probed=True)
         raised = (self.max_evaluations or 0) > (self.planned_for or 0)
+        closing = self.population.closing
         if raised and self._in_last_stage() and self.num_moves is None:
+            if closing is not None and closing.open and not self.population.default:
+                closing.rounds += self._check_rounds(self.planned_for or 0)
+            affordable = self._affordable_moves(probed=True)
             self.population.prolong_moves(self.state, int(min(affordable, _MOST_MOVES)))
-        self.population.limit_moves(affordable)
+        if closing is not None and self._left() < closing.scouts.allowance:
+            closing.scouts.stop()
+        self._keep_to_budget()
         self.planned_for = self.max_evaluations
-        if not self.finished:
+        if raised or not self.finished:
             check_same_likelihood(path, self.density, self.state)
 
     def _in_last_stage(self) -> bool:
         return self.beta >= self.final_beta
 
-    def _start(self, position: Tensor) -> State:
-        beta = position.new_zeros(self.count)
-        state = self.density(position, beta, grad=self.population.kernel.needs_grad)
-        check_weights(self.density, state, state.log_likelihood, "at the first stage")
-        return state
+    def _at_prior(self) -> bool:
+        return not self.beta
+
+    def _may_draw_on(self) -> bool:
+        if self.max_evaluations is None:
+            return super()._may_draw_on()
+        return self.drawn + self.count <= _PRIOR_SHARE * self.max_evaluations
+
+    def _evaluate(self, position: Tensor) -> State:
+        beta = position.new_zeros(len(position))
+        return self.density(position, beta, grad=self.population.kernel.needs_grad)
 
     def _advance(self, state: State) -> State:
-        beta = self._next_beta(state)
+        population, beta = self.population, self._next_beta(state)
         self.rise, self.beta = beta - self.beta, beta
         log_weights = self.rise * state.log_likelihood.double()
-        state = replace(state, beta=torch.full_like(state.beta, beta))
-        state = self.population.resample(state, log_weights, beta=beta)
-        if self.population.probe_cost and self._affordable_moves() > 0:
-            self.population.probe_noise(state)
-        self.population.begin_moves(state, *self._budget_moves())
+        old = replace(state, beta=torch.full_like(state.beta, beta))
+        state = population.resample(old, log_weights, beta=beta)
+        if population.closing is not None:
+            population.closing.open = False
+            population.closing.scouts.note(old)
+        state = population.turn_seams(state)
+        if population.probe_cost and self._affordable_moves() > 0:
+            population.probe_noise(state)
+        population.begin_moves(state, *self._budget_moves())
+        if population.closing is not None and self._in_last_stage():
+            allowance = _SCOUT_SHARE * self._left() if population.moving else 0.0
+            population.closing.begin(state, rounds=self._check_rounds(), allowance=allowance)
         return state
+
+    def _check_rounds(self, earlier_budget: int = 0) -> int:
+        if self.max_evaluations is None:
+            return super()._check_rounds()
+        share = _CHECK_SHARE * (self.max_evaluations - earlier_budget)
+        return min(_MOST_MOVES, int(share / self.count))
+
+    def _left(self) -> float:
+        return self.budget.evaluations_left(self.density.tally.num_evaluations)
 
     def _next_beta(self, state: State) -> float:
         if self._affordable_moves() <= 1:
@@ -220,15 +255,18 @@ class Tempering(Run):
     def _affordable_moves(self, *, probed: bool = False) -> float:
         if self.max_evaluations is None:
             return math.inf
-        left = self.budget.evaluations_left(self.density.tally.num_evaluations)
-        return (left - (0 if probed else self.population.probe_cost)) // self.population.move_cost
+        population, closing, rounds = self.population, self.population.closing, 0
+        if closing is not None and not population.default:
+            rounds = closing.rounds if closing.open else self._check_rounds()
+        kept = rounds * self.count + (0 if probed else population.probe_cost)
+        return max(0, (self._left() - kept) // population.move_cost)
 
     def _budget_moves(self) -> tuple[int, int, float]:
         """Share what is left of the budget between this stage and those expected to follow."""
         least, most, memory = self._plan_moves()
         if self.max_evaluations is None:
             return least, most, memory
-        affordable = max(0, int(self._affordable_moves(probed=True)))
+        affordable = int(self._affordable_moves(probed=True))
         if self.num_moves is not None:
             share = min(self.num_moves, affordable)
         elif self._in_last_stage():
@@ -237,7 +275,7 @@ class Tempering(Run):
             share = max(1, round(affordable / (self._stages_left() + 2)))
             share = min(share, affordable, _MOST_MOVES)
             # The default move turns whatever is saved for the last stage into a better evidence.
-            if isinstance(self.population.kernel, MixtureMove):
+            if self.population.default:
                 return 1, share, memory
         return share, share, memory
 

@@ -37,9 +37,11 @@ def _particles(old: dict[str, Any]) -> dict[str, Any]:
         "tally": _own(_under(population, "tally.")),
         "log_weights": run.pop("log_weights"),
         "rounded": run.pop("rounded"),
+        "drawn": len(old["state"]["position"]),
         "course": run,
         "population": {
             **_own(population),
+            "memory": 0.0,
             "evidence": _own(_under(population, "evidence.")),
             "mixing": _own(_under(population, "mixing.")),
         },

@@ -38,6 +38,7 @@ class CostlyTarget(Target):
     """
 
     _differentiable = False
+    _interruptible = True
     # The parameters that the function does not get.
     _fast: tuple[str, ...] = ()
 

@@ -55,6 +55,8 @@ class Target(nn.Module):
     _differentiable = True
     # Whether the costly part returns outputs, and not a log likelihood.
     _simulates = False
+    # Whether a time limit can end a batch between two of its calls.
+    _interruptible = False
 
     def __init__(
         self,

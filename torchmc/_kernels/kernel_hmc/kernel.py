@@ -89,6 +89,9 @@ class KernelHMC(Dynamics):
     def _overfits(self, dim: int, count: int) -> bool:
         return not self.surrogate.uses_values
 
+    def _suggest_moves(self, dim: int) -> float:
+        return 30 + 7 * dim
+
     def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
         # Chains share the fit and the time per leapfrog step, so more are better until they
         # become too short to judge.
