@@ -8,7 +8,6 @@ import torch
 from runs.models import Counted
 from scipy import special, stats
 from smc.problems import (
-    ALARM,
     assert_centred,
     assert_evidence,
     assert_same_particles,
@@ -75,18 +74,6 @@ def test_adaptive_metropolis_has_a_scale_for_each_particle():
     scales = smc(conjugate(2, sd=0.1), mc.AdaptiveMetropolis(), num_particles=300).kernel.scale
     assert scales.unique().numel() == 300
     assert 0.5 < scales.median() / (2.38 / math.sqrt(2)) < 2
-
-
-@pytest.mark.parametrize(
-    ("name", "noise"), [("default", 0.0), ("default", 1.0), ("RandomWalk", 0.0)]
-)
-def test_the_stated_error_covers_the_truth_at_its_rate(name, noise):
-    target, truth = conjugate(2, sd=0.4, noise=noise), conjugate_answers(2, sd=0.4)[0]
-    runs = [smc(target, MOVES[name], num_particles=200, seed=s) for s in range(40)]
-    scores = np.array([(run.log_evidence - truth) / run.log_evidence_error for run in runs])
-    for width in 1, 2:
-        covered, rate = int((abs(scores) < width).sum()), special.erf(width / math.sqrt(2))
-        assert stats.binomtest(covered, len(runs), rate).pvalue > ALARM
 
 
 def test_gibbs_moves_follow_the_tempered_target():

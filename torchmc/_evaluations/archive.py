@@ -237,6 +237,12 @@ class Archive:
                 outputs[row] = found[key][1].outputs
         return outputs[back.ravel()]
 
+    def _since(self, start: int) -> list[Evaluation]:
+        """The rows from `start` on."""
+        query = f"SELECT {_FIELDS}, outputs FROM evaluations WHERE id > ? ORDER BY id"
+        layouts = [self._layout(part) for part in ("points", "derived")]
+        return [_evaluation(row, *layouts) for row in self._database.run(query, (start,))]
+
     def _best(self, start: int, limit: int) -> Evaluation | None:
         """The highest, or else the first, of the next `limit` rows that are "ok"."""
         rows = self._database.run(

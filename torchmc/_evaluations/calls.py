@@ -18,6 +18,7 @@ from torchmc._evaluations.call import Outcome, describe
 from torchmc._evaluations.evaluation import Evaluation
 from torchmc._evaluations.executors import is_death
 from torchmc._evaluations.reader import Reader
+from torchmc._evaluations.spare import OutOfTime, Spare
 from torchmc._evaluations.workers import Workers
 from torchmc._rng import borrowed_host_streams, own_stream
 from torchmc._space import UNNAMED
@@ -26,6 +27,8 @@ _CPU = torch.device("cpu")
 # How often an idle dispatcher looks whether a cluster has grown.
 _POLL_SECONDS = 1.0
 _NAMED_SUSPECTS = 8
+# A batch may take this many times as long as the last one's calls suggest.
+_MARGIN = 10
 
 Finished = list[tuple[Any, Evaluation]]
 
@@ -103,15 +106,32 @@ class Calls:
             self._num_pending -= len(tags)
         return tags
 
-    def map(self, points: Mapping[str, np.ndarray]) -> list[Evaluation]:
-        """Evaluate every row, under the caller's own streams; or raise the first error."""
+    def map(self, points: Mapping[str, np.ndarray], spare: Spare) -> list[Evaluation]:
+        """Evaluate every row, under the caller's own streams; or raise the first error.
+
+        Raises:
+            OutOfTime: If `spare` says so while calls are still waiting. At least one is made.
+        """
         count = len(next(iter(points.values())))
-        self._enqueue(self._jobs(points, range(count)), at_once=True)
+        jobs = self._jobs(points, range(count))
         results: list[Any] = [None] * count
+        if spare.kept:
+            results = [spare.take(job.key, job.seed) for job in jobs]
+            jobs = [job for job in jobs if results[job.tag] is None]
+            for evaluation in filter(None, results):
+                self._watch(self, evaluation)
+        # A pool cannot always take back what it has been given.
+        self._enqueue(jobs, at_once=spare.has_time(self._seconds_for(len(jobs))))
         while self._num_pending:
             for row, evaluation in self._collect(True, None):
                 results[row] = evaluation
+            if self._queue and not spare.has_time():
+                raise OutOfTime
         return results
+
+    def _seconds_for(self, count: int) -> float:
+        """How long so many calls may take, if that matters for how they are sent."""
+        return 0.0
 
     def repeat(self, earlier: Evaluation, judge: Callable[[Evaluation], None]) -> None:
         """Evaluate a point again, ahead of the queue. `judge` gets the result, and archives it."""
@@ -297,8 +317,11 @@ class WorkerCalls(Calls):
     def num_workers(self) -> int:
         return self._workers.count
 
+    def _seconds_for(self, count: int) -> float:
+        return _MARGIN * count * self._workers.seconds_per_call / self.num_workers
+
     def _enqueue(self, jobs: list[Job], *, at_once: bool = False) -> None:
-        if not at_once:
+        if not (at_once and jobs):
             return super()._enqueue(jobs)
         # Nothing can change a whole batch, so the executor may queue it, and hide its latency.
         count = self._workers.num_tasks(len(jobs))

@@ -12,6 +12,7 @@ from torchmc._evaluations.call import describe
 from torchmc._evaluations.calls import Calls
 from torchmc._evaluations.evaluation import LOST, Evaluation
 from torchmc._evaluations.reader import Reader
+from torchmc._evaluations.spare import Spare
 
 # The best of this many rows is repeated: near the posterior, no huge term hides a difference.
 _CANDIDATES = 4096
@@ -43,9 +44,17 @@ class Ledger:
         self.latest: list[Evaluation] = []
         self._checked = self._owes_repeat = self._seen_result = False
         self._replayed, self._counted = range(0), set[int]()
+        self.spare = Spare(reader)
 
     def pack(self) -> dict[str, Any]:
-        return {"rows": len(self.archive), "num_lost": self.num_lost, "loss": self.loss}
+        spare = self.spare.pack(self.spare.kept.values())
+        counts = {"rows": len(self.archive), "num_lost": self.num_lost}
+        return {**counts, "loss": self.loss, "spare": spare}
+
+    def catch_up(self, packed: Mapping[str, Any]) -> dict[str, Any]:
+        """What `pack` gave at an earlier time, with the calls made since as spare ones."""
+        later = self.spare.pack(self.archive._since(packed["rows"]))
+        return {**packed, "spare": packed["spare"] + later}
 
     def restore(self, saved: Mapping[str, Any], *, shared: bool) -> None:
         """Go on from a checkpoint. Rows that came after it are the killed run's last calls.
@@ -55,6 +64,7 @@ class Ledger:
         self.num_lost, self.loss, self._num_returned = saved["num_lost"], saved["loss"], 1
         self._replayed = range(saved.get("rows", self.start), self.start)
         self._checked = not (shared and self.start)
+        self.spare.restore(saved.get("spare", ()))
 
     def check(self, open_calls: Callable[[], Calls], *, shared: bool, always: bool = False) -> int:
         """See `CostlyTarget._check_archive`."""
@@ -152,7 +162,7 @@ class Ledger:
             self.num_charged += self.check(open_calls, shared=shared)
         if self.reader.noisy or not (shared or self.reader.simulates):
             with open_calls() as calls:
-                self.latest = calls.map(points)
+                self.latest = calls.map(points, self.spare)
             self.num_charged += count
             return self.latest
         keys = [row.tobytes() for row in self.reader.layout.pack(points, (count,))]
@@ -160,7 +170,7 @@ class Ledger:
         rows = list({key: row for row, key in enumerate(keys) if key not in known}.values())
         if rows:
             with open_calls() as calls:
-                fresh = calls.map({name: array[rows] for name, array in points.items()})
+                fresh = calls.map({name: array[rows] for name, array in points.items()}, self.spare)
             known.update((keys[row], found) for row, found in zip(rows, fresh, strict=True))
             self.num_charged += len(rows)
         self.latest = [known[key] for key in keys]
@@ -169,6 +179,8 @@ class Ledger:
     def _known(self, keys: list[bytes], start: int) -> dict[bytes, Evaluation]:
         known, wanted = {}, self.reader.derived_shapes.keys()
         for key, (row, found) in self.archive._find(keys, start).items():
+            if (key, None) in self.spare.kept:
+                continue  # it is charged as a call, when its turn comes
             has_mass = found.status == "ok" and found.value != -math.inf
             if has_mass and row < self.start and not all(_has(found, name) for name in wanted):
                 continue

@@ -37,7 +37,7 @@ _KERNEL_WIDTH = 32
 class Sampling(Job[Chains]):
     """What `sample` was asked for, and from `start` or `restore` on, the `run` that does it."""
 
-    kind = KIND
+    kind, replays = KIND, True
     run: Run
 
     def __init__(

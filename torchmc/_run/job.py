@@ -26,9 +26,12 @@ class Job(ABC, Generic[Result]):
     Attributes:
         kind: The kind of its file, and the attribute in which an exception carries its result.
         density: The target and its space.
+        replays: Whether a step that is made again from a mark asks for the same points. Then it
+            can be cut short inside a batch, and its finished calls are saved beside the mark.
     """
 
     kind: ClassVar[str]
+    replays: ClassVar[bool] = False
     density: Density
 
     @abstractmethod

@@ -1,10 +1,12 @@
 """Taking a job to its end."""
 
+import math
 import time
 import warnings
 from contextlib import ExitStack
 from typing import Any, Self
 
+from torchmc._evaluations.spare import OutOfTime
 from torchmc._precision import coarse_priors
 from torchmc._results.warning import SamplingWarning, coarse_result
 from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
@@ -55,6 +57,7 @@ class Loop:
         self._held = ExitStack()
         self._identity: dict[str, Any] = {}
         self._marked: dict[str, Any] | None = None
+        self._spent = 0
         self._coarse: list[str] = []
 
     def __enter__(self) -> Self:
@@ -84,8 +87,7 @@ class Loop:
                 with saving_on_error(self.file, lambda: self._save(self._rewound(job))):
                     if self.saved is None:
                         job.start()
-                    self._step_to_end(job)
-                    result = self._conclude(job)
+                    result = self._conclude(job, self._run(job))
             except BaseException as error:
                 job.density.target._explain(error)
                 self._attach_result(job, error)
@@ -104,6 +106,16 @@ class Loop:
         job.restore(saved, self.file.path)
         set_rng_state(saved["resume"]["rng"], job.density.space.device)
 
+    def _run(self, job: Job[Any]) -> dict[str, Any]:
+        """The file's contents, at the job's end or at the time limit."""
+        try:
+            self._step_to_end(job)
+        except OutOfTime:
+            return self._rewound(job)
+        finally:
+            job.density.target._limit_time(lambda: math.inf)
+        return {**job.contents(), "resume": self._marked}
+
     def _step_to_end(self, job: Job[Any]) -> None:
         file, next_mark = self.file, 0.0
         self._mark(job)
@@ -111,6 +123,8 @@ class Loop:
             while not job.finished:
                 if file is not None and self._marked is not None and file.is_due():
                     job.save(file, self._marked)
+                if job.replays and self._marked is not None and self.budget.max_seconds:
+                    job.density.target._limit_time(self.budget.seconds_left)
                 job.step()
                 now = time.perf_counter()
                 if file is not None or now >= next_mark:
@@ -127,10 +141,10 @@ class Loop:
         if (mark := job.mark()) is not None:
             rng = get_rng_state(job.density.space.device)
             account = job.density.target._account()
+            self._spent = job.density.tally.num_evaluations
             self._marked = {**mark, "identity": self._identity, "rng": rng, "account": account}
 
-    def _conclude(self, job: Job[Result]) -> Result:
-        contents = {**job.contents(), "resume": self._marked}
+    def _conclude(self, job: Job[Result], contents: dict[str, Any]) -> Result:
         result = job.result(contents)
         if not job.finished:
             result.warnings.insert(0, self._out_of_time(job))
@@ -152,7 +166,12 @@ class Loop:
         if self._marked is None:
             raise RuntimeError("no step had finished")
         job.rewind(self._marked)
-        return {**job.contents(), "resume": self._marked}
+        contents = job.contents()
+        account = job.density.target._catch_up(self._marked["account"]) if job.replays else {}
+        if not account.get("spare"):
+            return {**contents, "resume": self._marked}
+        contents["result"]["num_evaluations"] = self._spent + len(account["spare"])
+        return {**contents, "resume": {**self._marked, "account": account}}
 
     def _save(self, contents: dict[str, Any]) -> None:
         if self.file is not None:

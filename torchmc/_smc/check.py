@@ -22,6 +22,8 @@ _TOLERANCE = 0.1
 _MIXED, _UNCHECKED_MIXED = 0.25, 0.5
 # The variance of that evidence at which runs begin to lose one of several modes as often as not.
 _LOSING = 0.05
+# Where the likelihood says next to nothing, that evidence has this many times less variance.
+_SHARPER = 10
 _REMEDY = "Raise max_evaluations, or num_particles and num_moves if you set them, or use infer()."
 
 
@@ -84,6 +86,8 @@ def judge(product: Estimate, check: Check | None, memory: float, *, separated: b
             the chance of that grows steeply with the noise of the stages, which `product` states.
     """
     if check is not None and check.is_sound(product):
+        if _SHARPER * product.variance < check.estimate.variance and not check.exceeds(product):
+            return Verdict(product)
         lost = separated * product.variance * min(1.0, product.variance / _LOSING) ** 2
         return Verdict(Estimate(check.estimate.value, check.estimate.variance + lost))
     if check is not None and check.exceeds(product):

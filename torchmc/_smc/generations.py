@@ -19,7 +19,7 @@ from torchmc._smc.gradient_proposals import (
     langevin_draws,
     resample,
 )
-from torchmc._smc.start import check_weights, draw_prior
+from torchmc._smc.start import MOST_BATCHES, check_weights, draw_prior
 from torchmc._state import State, map_state
 from torchmc._targets.density import Density
 from torchmc._weights import effective_size, flatten_to_size
@@ -29,6 +29,7 @@ _MOST_GENERATIONS = 40
 # While learning, weights are flattened until they keep this share of a generation.
 _LEARNING_ESS = 0.15
 _SURROGATE_POINTS = 2000
+_FEWEST = 20
 
 
 class Generation(NamedTuple):
@@ -44,6 +45,7 @@ class Generations:
     A generation is drawn whole, and then evaluated batch by batch.
 
     Attributes:
+        first: The proposal and the size of the first generation, if that is only to learn from.
         drawn: The generations, as far as they have been evaluated.
         waiting: The draws of the last generation that have not been.
         log_proposal: What to subtract from the log densities of `waiting`.
@@ -51,8 +53,10 @@ class Generations:
             learn from. It reaches 1 once the proposal resembles the target.
     """
 
-    def __init__(self, density: Density) -> None:
-        self.density, self.space = density, density.space
+    def __init__(
+        self, density: Density, first: tuple[Mapping[str, Distribution] | None, int] | None
+    ) -> None:
+        self.density, self.space, self.first = density, density.space, first
         self.drawn: list[Generation] = []
         self.waiting = self.log_proposal = torch.zeros(0)
         self.powers: list[float] = []
@@ -121,8 +125,16 @@ class Generations:
             log_weights = torch.cat([earlier.log_weights, log_weights])
         self.drawn.append(Generation(state, log_weights))
         self.waiting, self.log_proposal = self.waiting[count:], self.log_proposal[count:]
-        if not len(self.waiting):
+        if not len(self.waiting) and not self._draw_on(log_weights):
             self._close(state, log_weights)
+
+    def _draw_on(self, log_weights: Tensor) -> bool:
+        """Add to a first generation that has too few draws of any weight to learn from."""
+        if self.first is None or self.powers or len(log_weights) >= MOST_BATCHES * self.first[1]:
+            return False
+        if starved := bool(log_weights.isfinite().sum() < _FEWEST + 2 * self.space.dim):
+            self.first_generation(*self.first)
+        return starved
 
     def has_learned(self, num_generations: int | None) -> bool:
         powers = self.powers

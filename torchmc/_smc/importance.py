@@ -121,7 +121,7 @@ class Importance(Job[Particles]):
         last: Whether the generation under way is the one to return.
     """
 
-    kind = KIND
+    kind, replays = KIND, True
 
     def __init__(
         self,
@@ -135,8 +135,9 @@ class Importance(Job[Particles]):
     ) -> None:
         self.density, self.parts, self.surrogate, self.count = density, parts, surrogate, count
         self.method, self.num_generations, self.num_steps = method, num_generations, num_steps
-        self.sampler, self.last = Generations(density), method == "plain"
+        self.last = method == "plain"
         self.size = count if self.last else max(min(count, 1000), 100 + 50 * density.space.dim)
+        self.sampler = Generations(density, None if self.last else (parts, self.size))
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -162,7 +163,9 @@ class Importance(Job[Particles]):
     @torch.no_grad()
     def step(self) -> None:
         sampler = self.sampler
-        if len(sampler.waiting):
+        if not sampler.drawn and self.density.target._interruptible:
+            sampler.evaluate(1)  # a run can be stopped and saved only once it has a draw
+        elif len(sampler.waiting):
             sampler.evaluate(_BATCH if self.density.traits.differentiable else _SLOW_BATCH)
         elif sampler.has_learned(self.num_generations):
             sampler.next_generation(self.method, self.surrogate, self.count, self.num_steps)

@@ -58,7 +58,7 @@ class Run(Job[Particles]):
         rounded: The `rounded_share` of the first particles.
     """
 
-    kind = KIND
+    kind, replays = KIND, True
     driver: str
 
     def __init__(

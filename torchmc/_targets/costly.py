@@ -163,6 +163,12 @@ class CostlyTarget(Target):
     def _account(self) -> dict[str, Any]:
         return self._ledger.pack()
 
+    def _catch_up(self, account: Mapping[str, Any]) -> dict[str, Any]:
+        return self._ledger.catch_up(account)
+
+    def _limit_time(self, seconds_left: Callable[[], float]) -> None:
+        self._ledger.spare.seconds_left = seconds_left
+
     def _restore_account(self, saved: Mapping[str, Any]) -> None:
         self._ledger.restore(saved, shared=self._reuses)
 

@@ -154,6 +154,13 @@ class Target(nn.Module):
         """For a checkpoint and for the result: `num_lost` calls, and the first `loss` in words."""
         return {"num_lost": 0, "loss": ""}
 
+    def _catch_up(self, account: Mapping[str, Any]) -> dict[str, Any]:
+        """An earlier `_account`, with a list "spare" of the calls that have returned since."""
+        return {**account, "spare": []}
+
+    def _limit_time(self, seconds_left: Callable[[], float]) -> None:
+        """If `_interruptible`, raise `OutOfTime` inside a batch once no seconds are left."""
+
     def _restore_account(self, saved: Mapping[str, Any]) -> None:
         """Go on from an `_account`."""
 
