@@ -69,7 +69,7 @@ def borrowed_host_streams() -> Iterator[None]:
 def get_rng_state(device: torch.device) -> dict[str, Any]:
     """Everything that `set_rng_state` needs to go on from here."""
     return {
-        "torch": [generator.get_state() for generator in _generators(device)],
+        "torch": [generator.get_state() for generator in generators(device)],
         "numpy": np.random.get_state(legacy=False),
         "python": random.getstate(),
     }
@@ -77,7 +77,7 @@ def get_rng_state(device: torch.device) -> dict[str, Any]:
 
 def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
     """Restore the streams. A run that has changed its kind of device keeps the CPU's only."""
-    for generator, saved in zip(_generators(device), state["torch"], strict=False):
+    for generator, saved in zip(generators(device), state["torch"], strict=False):
         generator.set_state(saved)
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
@@ -86,7 +86,7 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
 @contextmanager
 def _forked(seed: int, device: torch.device) -> Iterator[None]:
     # torch.random.fork_rng does the same, at several times the cost of a small evaluation.
-    saved = [(generator, generator.get_state()) for generator in _generators(device)]
+    saved = [(generator, generator.get_state()) for generator in generators(device)]
     try:
         for generator, _ in saved:
             generator.manual_seed(seed)
@@ -96,7 +96,8 @@ def _forked(seed: int, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The CPU's default generator, and then that of `device` if it is a GPU."""
     if device.type != "cuda":
         return [torch.default_generator]
     torch.cuda.init()

@@ -8,8 +8,7 @@ from torch.distributions import Normal
 from torch.testing import assert_close
 
 import torchmc as mc
-from torchmc._mcmc.replay import Replay
-from torchmc._mcmc.tracing import Traced, Untraceable, flatten
+from torchmc._mcmc.tracing import flatten
 from torchmc._targets.density import Density
 
 PRIOR = Normal(torch.zeros(2).double(), 1.0)
@@ -39,30 +38,27 @@ def test_targets_follow_their_device(name, device):
     assert {tensor.device.type for tensor in tensors} == {device}
 
 
-@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
-def test_a_replay_needs_every_tensor_on_its_device():
-    kernel, density, state = zoo.tuned("mala", 8, device="meta")
-    traced = Traced(kernel.step, (state, density), kernel, density, twice=False)
-    assert Replay(traced, torch.device("meta")).num_args == 6
-    with pytest.raises(Untraceable, match="not on cpu"):
-        Replay(traced, torch.device("cpu"))
+@pytest.fixture
+def replays(monkeypatch):
+    made, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: made.append(g) or replay(g))
+    return made
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", zoo.KERNELS)
-def test_a_whole_run_with_replayed_steps(name):
+def test_a_whole_run_with_replayed_steps(name, replays):
     chains = zoo.run(zoo.make_target(device="cuda"), zoo.KERNELS[name](), compile=True, **SIZES)
+    assert len(replays) == (0 if name == "gibbs_random" else SIZES["num_samples"])
     assert chains.samples["loc"].is_cuda
     zoo.assert_means(zoo.statistics(chains.samples), 0.0, most_error=0.15)
 
 
 @pytest.mark.cuda
-def test_a_replay_draws_what_the_plain_step_does(unshielded, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+def test_a_replay_draws_what_the_plain_step_does(unshielded, replays):
     target, kernel = TARGETS["function"]().cuda(), mc.HMC(step_size=0.3, num_steps=3)
     plain, fast = (zoo.run(target, kernel, compile=mode) for mode in (False, True))
-    assert len(replays) == 99
+    assert len(replays) == 100
     assert_close(fast.samples, plain.samples)
 
 

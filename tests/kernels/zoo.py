@@ -19,7 +19,8 @@ def rough_conditional(values):
 
 
 def drifting(state):
-    return Laplace(0.8 * state.position + 0.3, 0.6, validate_args=False)
+    centre = 0.8 * state.position + 0.3
+    return Laplace(centre, torch.full_like(centre, 0.6), validate_args=False)
 
 
 KERNELS = {
@@ -107,7 +108,7 @@ def bind(name, count, fn=log_likelihood, dtype=torch.float64, device="cpu"):
 
 @functools.cache
 def tuning(name, dtype=torch.float64):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         kernel, density, state = bind(name, 16, dtype=dtype)
         sampler = Sampler(kernel, density, state, num_warmup=80)

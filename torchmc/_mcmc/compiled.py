@@ -93,7 +93,7 @@ class Compiler(Stateful):
         self.mode, self.density = check_mode(mode), density
         # The driver saves the kernel; as a submodule it would be saved twice.
         vars(self)["kernel"] = kernel
-        self._on_gpu = density.space.device.type == "cuda"
+        self._on_gpu = _is_gpu(density.space.device)
         self._warned = False
         self._keep(level="none")
 
@@ -118,6 +118,7 @@ class Compiler(Stateful):
     def _choose(self, state: State, steps_left: int) -> Callable[..., tuple[State, Info]]:
         kernel, calls = self.kernel, self._calls()
         if self.mode is False or kernel.adaptation != "warmup":
+            self._skip("the kernel goes on adapting after warm-up")
             return kernel.step
         if self._on_gpu:
             if self.mode is True or steps_left >= _REPLAYS_THAT_PAY:
@@ -128,6 +129,8 @@ class Compiler(Stateful):
             whole = Piece(kernel.step, partial(self._build, quiet=not self._on_gpu))
             if whole.find((state, self.density))[0] is not None:
                 return whole
+        if self._on_gpu:
+            self._skip("the kernel chooses its moves in Python")
         if self.level == "none" or self._on_gpu:
             return kernel.step
         return self._step_in_pieces
@@ -178,15 +181,21 @@ class Compiler(Stateful):
             # Only a plain `step` runs the user's proposals, which may hide randomness in NumPy.
             twice = any(name == "step" for _, name, _ in self._pieces)
             traced = Traced(fn, args, self.kernel, self.density, twice=twice)
-            device = self.density.space.device
-            traced.run = Replay(traced, device) if self._on_gpu else _inductor(traced, tensors)
+            if self._on_gpu:
+                traced.run = Replay(traced, tensors, self.density.space.device)
+            else:
+                traced.run = _inductor(traced, tensors)
         except Untraceable as error:
-            if self.mode is True and not quiet and not self._warned:
-                self._warned = True
-                message = f"compile=True has no effect on some or all of each step: {error}."
-                warnings.warn(message, stacklevel=2)
+            if not quiet:
+                self._skip(str(error))
             return None
         return traced
+
+    def _skip(self, reason: str) -> None:
+        if self.mode is True and not self._warned:
+            self._warned = True
+            message = f"compile=True has no effect on some or all of each step: {reason}."
+            warnings.warn(message, stacklevel=3)
 
     def _check_target(self, like: Tensor) -> None:
         """Refuse to trace a target whose randomness a graph could freeze or reshuffle."""
@@ -196,6 +205,10 @@ class Compiler(Stateful):
         position = like.new_zeros(len(like), space.dim, dtype=space.dtype)
         if Traced(density, (position, position[:, 0]), self.kernel, density).is_random:
             raise Untraceable("the target draws random numbers")
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _pieces_of(kernel: Kernel) -> tuple[str, ...] | None:

@@ -1,0 +1,154 @@
+"""Whole jobs on a device, each of which checks its answer.
+
+`python -m devices.jobs [names]`, in `tests`, runs them on the stand-in and prints what it noted.
+"""
+
+import json
+import math
+import sys
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from kernels import zoo
+from runs.models import quietly
+from torch import distributions as dist
+
+import torchmc as mc
+
+# Under this prior, each of the two coordinates is seen once as 1 with an sd of 1.
+PRIOR = dist.Normal(torch.zeros(2).double(), 1.0)
+MEAN, SD, LOG_EVIDENCE = 0.5, math.sqrt(0.5), -0.5 - math.log(2)
+
+
+def seen_at_one(x):
+    return -0.5 * ((x - 1) ** 2).sum(-1)
+
+
+def simulator(**options):
+    prior = {"x": PRIOR, "unused": dist.Gamma(2.0, 2.0)}
+    return mc.Simulator(lambda p: 2 * p["x"], lambda y, _: seen_at_one(y / 2), prior, **options)
+
+
+def assert_posterior(result, device, size):
+    draws = result.samples["x"] if isinstance(result.samples, dict) else result.samples
+    assert draws.device.type == device.type
+    for name, row in result.summary().items():
+        assert name == "unused" or abs(row["mean"] - MEAN) < 4 * SD / math.sqrt(size), row
+    if not isinstance(result, mc.Chains):
+        assert abs(result.log_evidence - LOG_EVIDENCE) < 4 * result.log_evidence_error + 0.01 < 0.6
+
+
+def sample(device):
+    """The default kernel, through a checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        saving = {"checkpoint": Path(folder, "run.pt"), "resume": True, "compile": False}
+        for count in 5, 15:
+            target = mc.Target(seen_at_one, PRIOR).to(device)
+            chains = quietly(
+                mc.sample, target, num_chains=16, num_warmup=40, num_samples=count, **saving
+            )
+    assert chains.kernel.surrogate.fitted
+    assert_posterior(chains, device, 80)
+
+
+def sample_a_simulator(device):
+    target = simulator(fast=["unused"]).to(device)
+    chains = quietly(mc.sample, target, num_chains=16, num_warmup=10, num_samples=10)
+    assert_posterior(chains, device, 50)
+
+
+def smc(device):
+    """The default move, on a model that stays on the host, and again on its archive."""
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(2):
+            target = mc.BlackBox(seen_at_one, PRIOR, vectorized=True, archive=Path(folder, "a"))
+            particles = quietly(mc.smc, target.to(device), max_evaluations=900, seed=seed)
+            assert_posterior(particles, device, 40)
+
+
+def smc_with_a_kernel(device):
+    target = mc.Target(seen_at_one, PRIOR).to(device)
+    particles = quietly(mc.smc, target, mc.AdaptiveMetropolis(), num_particles=300, num_moves=2)
+    assert_posterior(particles, device, 100)
+
+
+def importance_sample(device):
+    target, sizes = mc.Target(seen_at_one, PRIOR), {"num_particles": 200, "num_generations": 2}
+    particles = quietly(mc.importance_sample, target.to(device), method="gradient", **sizes)
+    assert_posterior(particles, device, 60)
+
+
+def infer_from_outputs(device):
+    target = simulator(fast=["unused"]).to(device)
+    assert_posterior(quietly(mc.infer, target, tolerance=0.1), device, 200)
+
+
+def infer_from_values(device):
+    target = mc.Target(seen_at_one, PRIOR).to(device)
+    assert_posterior(quietly(mc.infer, target, tolerance=0.1, exact=True), device, 60)
+
+
+def surrogate(kind, device):
+    points = torch.randn(150, 2, dtype=torch.float64).to(device)
+    values = [seen_at_one(points + 1)] if kind is mc.surrogates.ValueRegression else []
+    slopes = kind().fit(points, *values).gradient(points)
+    assert (slopes + points).square().mean() < 0.5  # a flat fit gives 1
+
+
+def gp_classification(device):
+    inputs = np.random.default_rng(0).normal(size=(24, 2))
+    target = mc.gp.GPClassification(inputs, inputs[:, 0] > 0).to(device)
+    chains = quietly(mc.sample, target, mc.RandomWalk(), num_warmup=3, num_samples=3)
+    chances = target.predict_proba([[1.0, 0.0], [-1.0, 0.0]], chains, max_draws=2)[:, 1]
+    assert chances[0] > 0.5 > chances[1]
+
+
+SURROGATES = "Lite", "Finite", "Nystrom", "Full", "ValueRegression"
+JOBS = {name: partial(surrogate, getattr(mc.surrogates, name)) for name in SURROGATES} | {
+    job.__name__: job
+    for job in (
+        *(sample, sample_a_simulator, smc, smc_with_a_kernel, importance_sample),
+        *(infer_from_outputs, infer_from_values, gp_classification),
+    )
+}
+
+
+def steps(device):
+    """Every tuned kernel makes a step after warm-up. Only these steps are watched."""
+    for name in zoo.KERNELS:
+        kernel, density, state = zoo.tuned(name, 8, device=device)
+        yield name, partial(kernel.step, state, density)
+
+
+def faults(device):
+    """What the stand-in is there to catch."""
+    ones = torch.ones(2, device=device)
+    dist.Normal(ones, ones, validate_args=False).sample() + torch.ones(2)
+
+
+def main(names):
+    from devices import stand_in
+
+    def watch(name, job):
+        stand_in.errors.clear(), stand_in.syncs.clear(), torch.manual_seed(0)
+        try:
+            job()
+        except Exception:
+            stand_in.errors[traceback.format_exc()] += 1
+        print(json.dumps({"name": name, "errors": stand_in.errors, "syncs": stand_in.syncs}))
+
+    torch.set_num_threads(1)
+    for name in names or [*JOBS, "faults", "steps"]:
+        if name == "steps":
+            for kernel, step in steps(stand_in.DEVICE):
+                watch(kernel, step)
+        else:
+            watch(name, partial((JOBS | {"faults": faults})[name], stand_in.DEVICE))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
