@@ -29,6 +29,9 @@ class Conditional(MetropolisHastings):
     def _bind(self, traits: Traits) -> None:
         """Any parameter can have a conditional, discrete ones too."""
 
+    def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
+        return super()._suggest_warmup(1, num_chains, max_evaluations)  # it has nothing to tune
+
     def proposal(self, state: State) -> Distribution:
         block, space, count = self.block, self.block.space, len(state.position)
         given = self.fn(block.whole.constrain(block.join(state.position, state.extras[CONTEXT])))

@@ -144,10 +144,7 @@ class Gibbs(Kernel):
 
     def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
         share = max_evaluations and max_evaluations // len(self.kernels)
-        return max(
-            kernel._suggest_warmup(1 if isinstance(kernel, Conditional) else dim, num_chains, share)
-            for kernel in self.kernels
-        )
+        return max(kernel._suggest_warmup(dim, num_chains, share) for kernel in self.kernels)
 
 
 class GibbsAdapter(Adapter[Gibbs]):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchmc import diagnostics
+from torchmc._kernels.base import Kernel
 from torchmc._results.arviz import to_arviz
 from torchmc._results.circular import circular_mean, mean_column, unroll
 from torchmc._results.derived import beside, count_lost, derived_in
@@ -55,9 +56,9 @@ class Chains:
     num_evaluations: int
     num_lost: int
     warnings: list[str]
-    kernel: Any
+    kernel: Kernel | None
 
-    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+    def __init__(self, contents: Mapping[str, Any], kernel: Kernel | None = None) -> None:
         # A result in memory has the layout of its file, so saving and loading cannot drift apart.
         self._contents = {key: contents[key] for key in ("result", "rows", "resume")}
         result, rows = contents["result"], contents["rows"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc._checks import check_int
+from torchmc._kernels.base import Kernel
 from torchmc._results.arviz import to_arviz
 from torchmc._results.circular import circular_mean, mean_column, unroll
 from torchmc._results.derived import beside, count_lost, derived_in
@@ -55,10 +56,10 @@ class Particles:
     num_lost: int
     path: dict[str, Tensor]
     warnings: list[str]
-    kernel: Any
+    kernel: Kernel | None
     _kind = KIND
 
-    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+    def __init__(self, contents: Mapping[str, Any], kernel: Kernel | None = None) -> None:
         self._contents = {key: contents[key] for key in ("result", "resume")}
         result = contents["result"]
         samples = result["samples"]

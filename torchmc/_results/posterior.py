@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchmc._kernels.base import Kernel
 from torchmc._results.particles import Particles
 from torchmc._space import Values
 
@@ -41,7 +42,7 @@ class Posterior(Particles):
 
     _kind = KIND
 
-    def __init__(self, contents: Mapping[str, Any], kernel: Any = None) -> None:
+    def __init__(self, contents: Mapping[str, Any], kernel: Kernel | None = None) -> None:
         super().__init__(contents, kernel)
         result = contents["result"]
         self.error: float = result["error"]
