@@ -11,21 +11,25 @@ from torchmc._state import State, map_state, take
 from torchmc._targets.costly import CostlyTarget
 
 
-def recall(target: CostlyTarget, space: Space, like: State, capacity: int) -> State | None:
+def recall(
+    target: CostlyTarget, space: Space, like: State, capacity: int, *, stop: int | None = None
+) -> State | None:
     """At most `capacity` stored evaluations, in random order; None if none has a positive density.
 
     The higher a point lies the likelier it is to be kept, and the archive is read in chunks. The
     values are training data: a noisy one is no fresh estimate, and the points are no draws.
 
     Args:
-        like: The chains, whose leader lends its fast parameters to a simulator's rows.
+        like: Points that lend their fast parameters to a simulator's rows, in turn.
+        stop: The first row that is not an earlier run's, if not the first of this call's.
     """
-    leader = by_name(space.constrain(like.position[like.log_prob.argmax()[None]]))
+    lenders = by_name(space.constrain(like.position))
     kept: list[State] = []
     priorities = like.log_prob[:0]
-    for columns in target.archive._chunks(0, target._ledger.start):
-        values = {k: v.expand(len(columns.values), *v.shape[1:]) for k, v in leader.items()}
-        values |= {k: torch.from_numpy(v).to(leader[k]) for k, v in columns.points.items()}
+    for columns in target.archive._chunks(0, target._ledger.start if stop is None else stop):
+        turns = torch.arange(len(columns.values), device=space.device) % len(like.position)
+        values = {name: value[turns] for name, value in lenders.items()}
+        values |= {k: torch.from_numpy(v).to(lenders[k]) for k, v in columns.points.items()}
         position = space.unconstrain(space._pack(values))
         again, log_prior = space.log_prior(position)
         # A failed call has zero density, and of one that never came back nothing is known.

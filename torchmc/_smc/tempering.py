@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchmc._checks import check_positive
 from torchmc._kernels.base import Kernel
+from torchmc._learn.recall import recall
 from torchmc._results.particles import KIND, Particles
 from torchmc._run import Budget, Loop
 from torchmc._run.records import check_same_likelihood
@@ -19,6 +20,7 @@ from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import prior_space
 from torchmc._state import State
 from torchmc._storage.files import PathLike
+from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
 from torchmc._weights import flatten_to_size
@@ -30,6 +32,8 @@ _PRIOR_SHARE, _CHECK_SHARE = 0.5, 0.1
 _SCOUT_SHARE = 0.4
 # More particles for idle workers are worth having only while each can make this many moves.
 _FEWEST_MOVES = 30
+# As many stored evaluations as a mixture's fit can use without being slowed down much.
+_RECALLED = 4000
 
 
 def smc(
@@ -133,6 +137,7 @@ class Tempering(Run):
     Attributes:
         rise: The last rise of `beta`.
         planned_for: The `max_evaluations` under which the current stage was planned.
+        archived: How many rows of the archive are earlier runs', and may be learned from.
     """
 
     driver = "smc"
@@ -142,6 +147,10 @@ class Tempering(Run):
         self.final_beta = torch.tensor(final_beta, dtype=self.density.space.dtype).item()
         self.budget, self.max_evaluations = budget, budget.max_evaluations
         self.beta, self.rise, self.planned_for = 0.0, 0.0, budget.max_evaluations
+        target = self.density.target
+        self.archived = (
+            target._ledger.start if isinstance(target, CostlyTarget) and target._reuses else 0
+        )
         needed = self.count + self.population.move_cost
         if budget.evaluations_left(needed) < 0:
             raise ValueError(
@@ -170,10 +179,12 @@ class Tempering(Run):
         return stages and stages / (stages + self._stages_left())
 
     def _course(self) -> dict[str, Any]:
-        return {"beta": self.beta, "rise": self.rise, "budget": self.planned_for}
+        course = {"beta": self.beta, "rise": self.rise, "budget": self.planned_for}
+        return {**course, "archived": self.archived}
 
     def _follow(self, course: Mapping[str, Any]) -> None:
         self.beta, self.rise, self.planned_for = course["beta"], course["rise"], course["budget"]
+        self.archived = min(self.archived, course["archived"])
 
     def restore(self, saved: Mapping[str, Any], path: Path) -> None:
         super().restore(saved, path)
@@ -224,11 +235,21 @@ class Tempering(Run):
         state = population.turn_seams(state)
         if population.probe_cost and self._affordable_moves() > 0:
             population.probe_noise(state)
+        if self._in_last_stage():
+            self._consult_archive(state)
         population.begin_moves(state, *self._budget_moves())
         if population.closing is not None and self._in_last_stage():
             allowance = _SCOUT_SHARE * self._left() if population.moving else 0.0
             population.closing.begin(state, rounds=self._check_rounds(), allowance=allowance)
         return state
+
+    def _consult_archive(self, state: State) -> None:
+        """Earlier runs' points lie mostly in the posterior, so it is the last stage that gains."""
+        target, closing = self.density.target, self.population.closing
+        if self.archived and closing is not None and isinstance(target, CostlyTarget):
+            known = recall(target, self.density.space, state, _RECALLED, stop=self.archived)
+            if known is not None:
+                closing.learn_from(known)
 
     def _check_rounds(self, earlier_budget: int = 0) -> int:
         if self.max_evaluations is None:

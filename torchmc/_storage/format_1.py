@@ -38,7 +38,7 @@ def _particles(old: dict[str, Any]) -> dict[str, Any]:
         "log_weights": run.pop("log_weights"),
         "rounded": run.pop("rounded"),
         "drawn": len(old["state"]["position"]),
-        "course": run,
+        "course": {**run, "archived": 0},
         "population": {
             **_own(population),
             "memory": 0.0,

@@ -127,7 +127,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         # A file that is older than `started` may be well into warm-up.
         if self.archived is None or not learner.on_values or learner.seen > len(state.position):
             return None
-        known = recall(*self.archived, state, 2 * len(learner.evaluated.rows) // 3)
+        leader = take(state, state.log_prob.argmax()[None])
+        known = recall(*self.archived, leader, 2 * len(learner.evaluated.rows) // 3)
         if known is None:
             return None
         if self.emulator is not None and OUTPUTS in known.extras:
