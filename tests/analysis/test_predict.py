@@ -10,6 +10,8 @@ from torch.distributions import Distribution, MultivariateNormal, Normal
 
 import torchmc as mc
 
+pytestmark = pytest.mark.filterwarnings("error::torchmc.SamplingWarning")
+
 DRIVERS = ["infer", "sample", "smc"]
 LEVELS = np.array([0.05, 0.5, 0.95])[:, None]
 
@@ -57,6 +59,33 @@ def test_a_saved_posterior_predicts_without_its_archive_and_chains_say_that_they
     )
     with pytest.raises(ValueError, match="archive lacks the outputs of 32 of 32"):
         mc.predict(fitted("sample")[0], line(), num_samples=1)
+
+
+def test_a_forecast_that_the_surrogate_cannot_learn_is_warned_of_and_exact_draws_have_it():
+    def simulate(p):
+        return {"seen": p["x"], "later": np.cos(1000 * p["x"])}
+
+    def reading(name, **options):
+        return mc.Simulator(
+            simulate,
+            lambda o, p: Normal(o[name], 1.0),
+            {"x": Normal(0.0, 1.0)},
+            data=0.5,
+            **options,
+        )
+
+    model, options = reading("seen", vectorized=True), {"seed": 0, "progress": False}
+    posterior = mc.infer(model, **options)
+    narrower = mc.reweight(posterior, model, {"x": Normal(0.0, 0.8)})
+    for result in posterior, narrower:
+        with pytest.warns(mc.SamplingWarning, match="outputs: 1 of 1 in 'later'[^;]*exact=True"):
+            mc.predict(result, model, num_samples=2)
+    mc.reweight(posterior, model, reading("seen"), seed=0)
+    with pytest.warns(mc.SamplingWarning) as caught:
+        mc.reweight(posterior, model, reading("later"), seed=0)
+    assert "does not hold. At fresh evaluations" in str(caught[0].message)
+    real = mc.predict(mc.infer(model, exact=True, **options), model, num_samples=20)
+    torch.testing.assert_close(real.outputs["later"], (1000 * real.samples["x"]).cos())
 
 
 def predicted(likelihood, data):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchmc._evaluations.layout import Layout
 from torchmc._results import Chains, Particles
+from torchmc._results.summary import printable
 from torchmc._space import UNNAMED, Space, Values, by_name
 from torchmc._targets.simulator import Simulator
 from torchmc._targets.target import Target
@@ -91,6 +92,28 @@ def outputs_at(result: Chains | Particles, model: Simulator, draws: Draws) -> tu
             "first check has no outputs."
         )
     return outputs, layout
+
+
+def output_misses(result: Chains | Particles) -> Tensor | None:
+    """`[M]`, the mean error of each output that a surrogate gets wrong, and zero for the rest."""
+    return (
+        result._contents["result"].get("output_misses") if isinstance(result, Particles) else None
+    )
+
+
+def wrong_outputs(misses: Tensor, layout: Layout) -> str:
+    """Names the outputs whose `misses` are not zero, and the remedy."""
+    found = [
+        f"{int(part.count_nonzero()):,} of {part.numel():,} in {repr(name) if name else 'all'}, "
+        f"by up to {part.max():.2g}"
+        for name, part in layout.unpack(misses).items()
+        if part.any()
+    ]
+    return printable(
+        f"At fresh evaluations the surrogate missed some outputs: {'; '.join(found[:5])}. The "
+        "posterior is checked only through the likelihood. Run infer with exact=True, which gives "
+        "real outputs; with the same checkpoint or archive, nothing is paid twice."
+    )
 
 
 def reading(model: Simulator, layout: Layout) -> Simulator:

@@ -1,5 +1,6 @@
 """What a fitted simulator predicts."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +12,17 @@ from torchmc._analysis.draws import (
     as_seen,
     check_parameters,
     check_result,
+    output_misses,
     outputs_at,
     reading,
     space_of,
     spread_rows,
     take,
+    wrong_outputs,
 )
 from torchmc._checks import check_choice, check_fraction, check_int
 from torchmc._evaluations.layout import BARE
-from torchmc._results import Chains, Particles
+from torchmc._results import Chains, Particles, SamplingWarning
 from torchmc._results.arviz import to_arviz
 from torchmc._results.derived import beside
 from torchmc._results.summary import printable
@@ -140,6 +143,9 @@ def predict(
             give an equal number each, and no more than they hold.
         seed: Makes the draws repeatable.
 
+    Warns:
+        SamplingWarning: If a surrogate's outputs missed the real ones at fresh evaluations.
+
     Example:
         >>> prediction = predict(infer(model), model)
         >>> low, median, high = prediction.band(0.9)
@@ -173,6 +179,9 @@ def predict(
         }
         if model._observations.data is not None:
             parts["observed"], parts["replicates"] = _replicated(model, outputs, values)
+    if (misses := output_misses(result)) is not None and misses.any():
+        message = f"Some predictions are wrong. {wrong_outputs(misses, layout)}"
+        warnings.warn(message, SamplingWarning, stacklevel=2)
     return Prediction(parts, draws.derived, len(rows))
 
 

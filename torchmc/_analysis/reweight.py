@@ -14,11 +14,13 @@ from torchmc._analysis.draws import (
     as_seen,
     check_parameters,
     check_result,
+    output_misses,
     outputs_at,
     reading,
     space_of,
     spread_rows,
     take,
+    wrong_outputs,
 )
 from torchmc._analysis.nuisance import Nuisance
 from torchmc._priors import is_prior, wrap
@@ -42,6 +44,8 @@ _NUDGE = 0.2
 _MAX_LEAK = 0.003
 # Rounding, and a surrogate's compressed outputs, move a log density by less than this.
 _MISMATCH = 0.5
+# Errors in the outputs that move a log likelihood by less than this hardly change the weights.
+_MAX_SHAKE = 0.15
 
 
 def reweight(
@@ -63,8 +67,9 @@ def reweight(
         Weighted draws, with the new evidence if `result` has one.
 
     Warns:
-        SamplingWarning: If few draws carry the weight, or if the posterior presses on a bound of
-            the old prior that the new one lifts.
+        SamplingWarning: If few draws carry the weight, if the posterior presses on a bound of
+            the old prior that the new one lifts, or if the new likelihood reads outputs that a
+            surrogate gets wrong.
 
     Example:
         >>> narrow = reweight(posterior, model, {"rate": LogNormal(0.0, 0.3)})
@@ -84,6 +89,7 @@ def reweight(
         log_ratio = _log_prior(spaces[1], values) - _log_prior(spaces[0], kept)
         log_likelihood = _old_log_likelihood(result, old_space, draws)
         doubts: list[str] = []
+        misses = output_misses(result)
         if isinstance(new, Simulator):
             assert isinstance(model, Simulator)
             outputs, layout = outputs_at(result, model, draws)
@@ -97,6 +103,12 @@ def reweight(
                 values = values | fast
             log_likelihood = new._log_likelihood(outputs, as_seen(values, new_space))
             log_ratio += (log_integral if redrawn[1] else log_likelihood) - old
+            if misses is not None and misses.any():
+                # Errors of either sign, since those of one sign may cancel in a likelihood.
+                shaken = outputs + misses.to(outputs) * torch.randn_like(outputs)
+                change = new._log_likelihood(shaken, as_seen(values, new_space)) - log_likelihood
+                if change.abs().clamp(max=1).nanmean() > _MAX_SHAKE:
+                    doubts.append(f"Reweighting does not hold. {wrong_outputs(misses, layout)}")
             extra = {"outputs": outputs, "codec": None, "output_shapes": [*layout.shapes.items()]}
         elif isinstance(result, Particles) and "outputs" in result._contents["result"]:
             extra = {key: result._contents["result"].get(key) for key in ("codec", "output_shapes")}
@@ -120,6 +132,7 @@ def reweight(
         "log_evidence_error": math.hypot(
             getattr(result, "log_evidence_error", math.nan), math.sqrt(variance)
         ),
+        "output_misses": misses,
         "pareto_k": None,
         "num_evaluations": result.num_evaluations,
         "num_lost": result.num_lost,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmc._infer.answer import Answer, Draws, real_answer
 from torchmc._infer.course import Course
 from torchmc._infer.derived import derived_at
+from torchmc._infer.misses import output_misses
 from torchmc._infer.modes import find_modes
 from torchmc._learn.atlas import Atlas, capped
 from torchmc._results.particles import make_result
@@ -103,8 +104,11 @@ def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) 
                 for p in atlas.patches
             ],
         )
+    assert course.model.simulator is not None
+    layout = course.model.simulator.archive._layout("outputs")
+    found: dict[str, Any] = {"output_misses": output_misses(atlas, answer.verdict, layout)}
     if len(kept) * width <= _PLAIN_NUMBERS:
-        return {"outputs": atlas.outputs(draws.points, draws.owner, width), "codec": None}
+        return found | {"outputs": atlas.outputs(draws.points, draws.owner, width), "codec": None}
     rows = systematic(draws.weights, 400)
     typical = atlas.outputs(draws.points[rows], draws.owner[rows], width)
     codec = fit_codec(typical, torch.ones_like(typical[:, 0]), always_positive(typical))
@@ -112,7 +116,7 @@ def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) 
     parts = zip(draws.points.split(size), draws.owner.split(size), strict=True)
     codes = torch.cat([codec.encode(atlas.outputs(*part, width)) for part in parts])
     keys = "logged", "centre", "scale", "basis"
-    return {"outputs": codes, "codec": {key: getattr(codec, key) for key in keys}}
+    return found | {"outputs": codes, "codec": {key: getattr(codec, key) for key in keys}}
 
 
 def shortcomings(course: Course, result: Posterior) -> Iterator[str]:

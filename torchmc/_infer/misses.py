@@ -1,0 +1,33 @@
+"""Which of a surrogate's outputs are wrong, though its likelihood has passed the check.
+
+The check sees outputs only through the likelihood, and a forecast is no part of that.
+"""
+
+import torch
+from torch import Tensor
+
+from torchmc._evaluations.layout import Layout
+from torchmc._infer.estimate import Verdict
+from torchmc._learn.atlas import Atlas
+
+# Any first rows of a check are a fair sample of it.
+_ROWS = 400
+# A mean error, in posterior sds. Scatter of this size changes the width of a band by 3%.
+_ALLOWED = 0.2
+# An entry that hardly varies is judged by this share of the largest sd under its name.
+_INVISIBLE = 0.01
+
+
+def output_misses(atlas: Atlas, verdict: Verdict, layout: Layout) -> Tensor:
+    """`[M]`, each output's mean error at the check's fresh evaluations; zero where it is slight."""
+    sample = verdict.sample
+    usable = (verdict.weights > 0) & sample.rows.outputs.isfinite().all(1)
+    rows = usable.nonzero()[:_ROWS, 0]
+    real, weights = sample.rows.outputs[rows], verdict.weights[rows] / verdict.weights[rows].sum()
+    guessed = atlas.outputs(sample.rows.points[rows], sample.owner[rows], layout.size)
+    misses, mean = weights @ (guessed - real).abs().nan_to_num(0.0), weights @ real
+    spread = (weights @ (real - mean).square()).sqrt()
+    for part in layout.unpack(spread).values():
+        if part.numel():
+            part.clamp_(min=_INVISIBLE * part.max())
+    return torch.where(misses > _ALLOWED * spread + 1e-7 * mean.abs(), misses, 0.0)
