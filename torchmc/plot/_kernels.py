@@ -87,11 +87,12 @@ def trajectories(
         ax: Where to draw; a new figure by default.
     """
     check_result(chains, "trajectories", Chains)
+    kernel = _kernel(chains, "trajectories", KernelHMC)
     _, points = _read(chains, None, "trajectories")
     plane = Plane(points, dims, chains)
     starts = plane.landmarks(check_int("num_trajectories", num_trajectories))
     with seeded(seed, starts.device), torch.no_grad():
-        paths = chains.kernel._trajectory(starts, check_int("num_steps", num_steps, minimum=2))
+        paths = kernel._trajectory(starts, check_int("num_steps", num_steps, minimum=2))
     steps, degree = np.arange(len(paths)), min(3, len(paths) - 1)
     curves = make_interp_spline(steps, array(paths[..., plane.dims]), degree, check_finite=False)
     x, y = np.moveaxis(curves(np.arange(_SUBSTEPS * steps[-1] + 1) / _SUBSTEPS), -1, 0)
