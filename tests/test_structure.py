@@ -68,12 +68,13 @@ def test_each_heavy_library_has_one_importer():
 
 
 def test_importing_loads_no_heavy_library_and_changes_no_setting():
+    heavy = {*ONLY_IMPORTER, "scipy.optimize", "scipy.special", "scipy.stats"}
     program = (
         "import sys, torch\n"
         "read = lambda: (torch.get_default_dtype(), torch.get_num_threads())\n"
         "before = read()\n"
         "import torchmc\n"
-        f"print(read() == before, sorted(set(sys.modules) & {set(ONLY_IMPORTER)}))"
+        f"print(read() == before, sorted(set(sys.modules) & {heavy}))"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.strip() == "True []", done.stderr

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 
@@ -59,7 +59,7 @@ def flatten_to_size(log_weights: Tensor, size: float, most: float = 1.0) -> floa
     flat = math.log(1e-4) - math.log(-finite.min().item() or 1.0)
     if surplus(flat) <= 0:
         return min(most, math.exp(flat))
-    return math.exp(brentq(surplus, flat, math.log(most), xtol=1e-3))
+    return math.exp(scipy.optimize.brentq(surplus, flat, math.log(most), xtol=1e-3))
 
 
 def pareto_k(log_weights: Tensor) -> float:

@@ -40,7 +40,7 @@ def compare(results: Mapping[Any, Particles]) -> Summary:
 
     Example:
         >>> table = compare({"one rate": infer(simple), "two rates": infer(richer)})
-        >>> table["one rate"]["log_bayes_factor"]
+        >>> print(table)
     """
     named = _checked(results)
     names = sorted(named, key=lambda name: -named[name].log_evidence)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import scipy
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
@@ -38,7 +38,7 @@ class Integral:
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Return the ends of Student's confidence interval, for each entry of `value`."""
-        quantile = stdtrit(self._freedom, (1 + check_fraction("level", level)) / 2)
+        quantile = scipy.special.stdtrit(self._freedom, (1 + check_fraction("level", level)) / 2)
         half = self.error * float(quantile) / _student_sd(self._freedom)
         return self.value - half, self.value + half
 

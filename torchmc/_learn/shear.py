@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from torchmc._learn.covariance import shrunk_covariance
@@ -116,7 +116,7 @@ def _find_parabola(points: Tensor, along: Tensor, across: Tensor) -> tuple[Tenso
         return value.item(), torch.autograd.grad(value, leaf)[0].cpu().numpy()
 
     start = directions[:, explained.argmax()].cpu().numpy()
-    best = optimize.minimize(loss, start, jac=True, method="BFGS", options={"maxiter": 30}).x
+    best = scipy.optimize.minimize(loss, start, jac=True, method="BFGS", options={"maxiter": 30}).x
     direction, coefficients, _ = regress(root.new_tensor(best)[:, None])
     return torch.linalg.solve_triangular(root, direction, upper=True)[:, 0], coefficients[
         :, 0

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from torchmc.optimize._problem import Point, Problem, Rows, largest, magnitude
@@ -139,6 +139,6 @@ def _fit_one(slopes: np.ndarray, normals: np.ndarray, gaps: np.ndarray) -> tuple
     norms = np.linalg.norm(matrix, axis=0).clip(min=1e-150)
     target = np.zeros(len(matrix))
     target[-1] = 1
-    solution = nnls(matrix / norms, target, maxiter=30 * (k + count))[0] / norms
+    solution = scipy.optimize.nnls(matrix / norms, target, maxiter=30 * (k + count))[0] / norms
     solution /= solution[:k].sum()
     return solution[k:], solution[:k]
