@@ -96,25 +96,30 @@ def test_bilby_with_a_joint_prior_and_processes(bilby, tmp_path):
     assert abs(result.log_evidence - LOG_EVIDENCE) < 4 * result.log_evidence_err < 0.3
 
 
-def test_cobaya(tmp_path):
+@pytest.mark.parametrize("smooth", [True, False])
+def test_cobaya(smooth, tmp_path):
+    """A derived value is learned if it can be, and otherwise the draws are real evaluations."""
     import cobaya
     from cobaya.yaml import yaml_load_file
 
     calls = []
 
+    def bend(x):
+        return x**2 if smooth else np.cos(1000 * x)
+
     def measured(x):
         calls.append(x)
-        return log_likelihood(x), {"square": x**2}
+        return log_likelihood(x), {"bent": bend(x)}
 
     info = {
         "likelihood": {
-            "measured": {"external": measured, "output_params": ["square"]},
+            "measured": {"external": measured, "output_params": ["bent"]},
             "turned": "lambda angle: 4 * np.cos(angle)",
         },
         "params": {
             "x": {"prior": {"dist": "norm", "loc": 0, "scale": 1}},
             "angle": {"prior": {"min": 0, "max": 2 * np.pi}, "periodic": True},
-            "square": None,
+            "bent": None,
         },
         "prior": {"cut": "lambda x: -1.0 if x > 0.5 else -np.inf"},
         "sampler": {"torchmc": {"seed": 0, "progress": False, "max_evaluations": 20}},
@@ -130,8 +135,13 @@ def test_cobaya(tmp_path):
     (table,) = cobaya.load_samples(info["output"])
     assert_follows(table["x"], CUT, table["weight"])
     assert_follows(centred(table["angle"]), ANGLE, table["weight"])
-    np.testing.assert_allclose(table["square"], table["x"] ** 2, rtol=1e-6)
-    np.testing.assert_allclose(table["chi2__turned"], -8 * np.cos(table["angle"]), atol=1e-5)
+    assert products["posterior"].exact != smooth
+    for name, real in {
+        "bent": bend(table["x"]),
+        "chi2__turned": -8 * np.cos(table["angle"]),
+    }.items():
+        gap = np.average(abs(table[name] - real), weights=table["weight"])
+        assert gap < (0.1 if smooth else 1e-3) * real.std()
     assert (table["minuslogprior__cut"] == 1).all()
     truth = LOG_EVIDENCE + LAW.logsf(0.5) - 1 + LOG_ANGLE
     assert abs(products["logZ"] - truth) < 4 * products["logZstd"] < 0.3

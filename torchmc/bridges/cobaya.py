@@ -2,6 +2,9 @@
 
 import math
 import re
+import tempfile
+import time
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,15 +33,16 @@ _own: dict[str, Any] = {}
 class TorchMC(Sampler):
     """Takes these options from the `sampler` block.
 
-    Every draw is a real evaluation, since Cobaya's table has its chi-squares and derived values.
-
     Args:
         tolerance, max_evaluations, max_seconds, seed, progress: As in `infer`.
+        exact: Whether every draw must be a real evaluation. If not, the chi-squares and derived
+            values are learned; the run goes on to real draws if one of them resists that.
         executor: A number of processes. Under MPI, all ranks but the first evaluate instead.
         timeout: As in `BlackBox`.
     """
 
     tolerance: float = 0.04
+    exact: bool = False
     max_evaluations: int | None = None
     max_seconds: float | None = None
     seed: Any = None
@@ -50,7 +54,7 @@ class TorchMC(Sampler):
     _at_resume_prefer_new: ClassVar[list[str]] = [
         *Sampler._at_resume_prefer_new,
         *_PASSED_ON,
-        *("seed", "executor", "timeout"),
+        *("exact", "seed", "executor", "timeout"),
     ]
 
     def initialize(self) -> None:
@@ -73,17 +77,40 @@ class TorchMC(Sampler):
             _own.clear()
 
     def _run(self, executor: Any) -> None:
-        options = {name: getattr(self, name) for name in _PASSED_ON}
-        if self.output:
-            options |= {"checkpoint": self._path(_CHECKPOINT), "resume": True}
         target = mc.BlackBox(_at, self._prior(), executor=executor, timeout=self.timeout)
-        posterior = mc.infer(target, exact=True, seed=int(self._rng.integers(2**63)), **options)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            checkpoint = self._path(_CHECKPOINT) if self.output else Path(folder, _CHECKPOINT)
+            posterior = self._infer(target, checkpoint)
+        for message in posterior.warnings:
+            warnings.warn(message, mc.SamplingWarning, stacklevel=2)
         evidence = {"logZ": posterior.log_evidence, "logZstd": posterior.log_evidence_error}
         self._collection = self._collect(posterior)
         self._products = evidence | {"posterior": posterior}
         self.log.info("log(Z) = %.3f +/- %.3f", *evidence.values())
         if self.output:
             yaml_dump_file(self._path(_EVIDENCE), evidence, error_if_exists=False)
+
+    def _infer(self, target: mc.BlackBox, checkpoint: str | Path) -> mc.Posterior:
+        """Only the last result's warnings hold, so none is given here."""
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        options |= {
+            "checkpoint": checkpoint,
+            "resume": True,
+            "seed": int(self._rng.integers(2**63)),
+        }
+        began = time.monotonic()
+        with warnings.catch_warnings(action="ignore", category=mc.SamplingWarning):
+            posterior = mc.infer(target, exact=self.exact, **options)
+            if posterior.exact or self._is_complete(posterior):
+                return posterior
+            if self.max_seconds is not None:
+                options["max_seconds"] = max(self.max_seconds + began - time.monotonic(), 1e-3)
+            return mc.infer(target, exact=True, **options)
+
+    def _is_complete(self, posterior: mc.Posterior) -> bool:
+        """Whether the result has every column of Cobaya's table."""
+        has_derived = bool(self.model.parameterization.derived_params())
+        return {"loglikes", *["derived"] * has_derived} <= set(posterior.derived)
 
     def _path(self, ending: str) -> str:
         return str(Path(self.output.folder, self.output.add_suffix(ending, ".")))
@@ -97,18 +124,16 @@ class TorchMC(Sampler):
 
     def _collect(self, posterior: mc.Posterior) -> Any:
         collection = SampleCollection(self.model, self.output, name="1", sample_type="nested")
-        if not posterior.exact:  # it ended before its first check, and has warned of that
+        if not self._is_complete(posterior):  # it ended early, and has warned of that
             return collection
         samples: Any = posterior.samples
         points = np.stack([samples[name] for name in collection.sampled_params], 1)
         parts = {name: part.numpy() for name, part in posterior.derived.items()}
         for row, weight in enumerate(posterior.weights.tolist()):
-            if weight > 0:
-                terms = {
-                    "derived": [],
-                    **{name: part[row].tolist() for name, part in parts.items()},
-                }
-                terms["logpriors"] = self.model.prior.logps(points[row])
+            terms = {"derived": [], **{name: part[row].tolist() for name, part in parts.items()}}
+            # A surrogate's draw may lie where an external prior is zero.
+            terms["logpriors"] = self.model.prior.logps(points[row])
+            if weight > 0 and math.isfinite(sum(terms["logpriors"]) + sum(terms["loglikes"])):
                 collection.add(points[row], weight=weight, **terms)
         collection.out_update()
         return collection
