@@ -209,14 +209,18 @@ class Space:
                 raise NotImplementedError(f"{name!r}, a {kind}, has no draws") from error
         return self.unconstrain(self._pack(draws))
 
-    def sample_proper_prior(self, count: int, remedy: str) -> Tensor:
+    def sample_starts(self, count: int) -> Tensor:
+        """As `sample_prior`, for uses that need no exact draws, and so may have cheaper ones."""
+        return self.sample_prior(count)
+
+    def sample_proper_prior(self, count: int, remedy: str, *, exact: bool = True) -> Tensor:
         """As `sample_prior`, where nothing else will do: a ValueError ends with `remedy`."""
         try:
             for name, site in self.sites.items():
                 # Pyro's `mask(False)` can be sampled, but has a flat density.
                 if getattr(unwrapped(site.prior), "_mask", True) is False:
                     raise NotImplementedError(f"{name!r} is masked")
-            return self.sample_prior(count)
+            return self.sample_prior(count) if exact else self.sample_starts(count)
         except NotImplementedError as error:
             raise ValueError(
                 f"This needs draws from the prior, which is missing or improper ({error}). {remedy}"

@@ -3,6 +3,9 @@
 steps    one steady-state step of 10 leapfrogs, against blackjax
 nuts     ESS per second against Pyro's NUTS, start to finish
 chains   the cost of a draw as the chains grow in number
+
+Times are CPU seconds, the compiler's included, with torch on one thread. JAX has no such setting, so
+hold the process to one core: `taskset -c 0 python hmc.py`.
 """
 
 import argparse
@@ -80,10 +83,14 @@ def blackjax_hmc(name, num_chains):
     )
 
 
+def clock():
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
 def seconds(run, *args):
-    start = time.perf_counter()
+    start = clock()
     run(*args)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def measure(runs, count, repeats=5):
@@ -150,9 +157,9 @@ def against_nuts(quick):
     rates = []
     runs = [("Pyro NUTS", nuts), ("HMC, defaults", lambda: hmc(None))]
     for label, run in runs if quick else [*runs, ("HMC", lambda: hmc(128))]:
-        start = time.perf_counter()
+        start = clock()
         draws = run()
-        spent = time.perf_counter() - start
+        spent = clock() - start
         ess = mc.diagnostics.ess(draws).min().item()
         rates.append(ess / spent)
         cells = f"{spent:.1f}", f"{ess:,.0f}", f"{rates[-1]:,.0f}", f"{rates[-1] / rates[0]:.1f}"
@@ -183,6 +190,9 @@ def main():
     options = parser.parse_args()
     if options.quick:
         warnings.simplefilter("ignore", mc.SamplingWarning)
+    torch.set_num_threads(1)
+    # The clock would miss the time of a pool of compilers.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # An empty cache, so that the time of compiling is that of a first run.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache

@@ -60,14 +60,17 @@ def test_a_torch_target_in_float32():
     assert posterior.samples["rate"].dtype == torch.float32
 
 
-def test_a_pyro_model_that_leaves_torch():
+def test_a_pyro_model_whose_costly_code_comes_before_its_last_site():
     def model():
-        height = pyro.sample("height", dist.Normal(0.0, 5.0))
         rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
-        outputs = torch.tensor(simulate({"height": height.item(), "rate": rate.item()}))
-        pyro.sample("data", dist.Normal(outputs, SD).to_event(), obs=torch.tensor(DATA))
+        curve = torch.tensor(fn({"height": 1.0, "rate": rate.item()}))
+        height = pyro.sample("height", dist.Normal(0.0, 5.0))
+        pyro.sample("data", dist.Normal(height * curve, SD).to_event(), obs=torch.tensor(DATA))
 
-    TRUTH.check(infer(mc.PyroTarget(model)))
+    fn = Counted(simulate)
+    posterior = infer(mc.PyroTarget(model))
+    TRUTH.check(posterior)
+    assert len(fn.points) <= posterior.num_evaluations + 10  # the looks at the model's sites
 
 
 def test_exact_draws_are_real_evaluations_with_their_derived_quantities():

@@ -145,10 +145,26 @@ def test_prior_draws_are_ancestral(reseeds):
     assert reseeds or counted.runs == 3
 
 
+def test_starts_follow_the_prior_without_running_what_comes_before_steady_sites():
+    def model():
+        top = pyro.sample("top", dist.Uniform(1.0, 2.0))
+        share = pyro.sample("share", dist.Uniform(0.0, top))
+        costly.append(share.item())
+        with pyro.plate("others", 2):
+            pyro.sample("other", dist.Gamma(torch.tensor([2.0, 5.0]), 1.0))
+
+    costly = []
+    space = mc.PyroTarget(model)._space()
+    draws = space.constrain(space.sample_starts(4000))
+    assert len(costly) <= 10
+    assert_mean(draws["share"][None], 0.75, resolution=0.05)
+    assert_mean(draws["other"][None, :, 1] - draws["other"][None, :, 0], 3.0, resolution=0.3)
+
+
 def test_prior_draws_mix_over_discrete_sites_independently():
     def model():
         z = pyro.sample("z", dist.Bernoulli(0.5))
-        pyro.sample("x", dist.Normal(z, 1.0).expand([1]).to_event(1))
+        pyro.sample("x", dist.Normal(z[..., None], 1.0).to_event(1))
         pyro.sample("u", dist.Uniform(0.0, 1.0))
 
     def other():

@@ -83,7 +83,7 @@ class Model:
     def of(cls, density: Density) -> Self:
         """With coordinates that are fitted to draws from the prior, which must be proper."""
         space = density.space
-        draws = space.sample_proper_prior(_PRIOR_DRAWS, _PRIOR_REMEDY).double()
+        draws = space.sample_proper_prior(_PRIOR_DRAWS, _PRIOR_REMEDY, exact=False).double()
         return cls(density, fit_coordinates(space, draws))
 
     def position(self, points: Tensor) -> Tensor:
@@ -179,5 +179,5 @@ class Model:
         return points.where((inside & self.log_prior(points).isfinite())[:, None], math.nan)
 
     def draw_prior(self, count: int) -> Tensor:
-        draws = self.coordinates.points(self.space.sample_prior(count).double())
+        draws = self.coordinates.points(self.space.sample_starts(count).double())
         return draws.nan_to_num(0.0, 0.0, 0.0)

@@ -3,8 +3,9 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from itertools import takewhile
 from typing import Any
 
 import pyro
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.overrides import TorchFunctionMode
 
+from torchmc._distributions import tensors_of
 from torchmc._pyro.audit import check_enumeration
 from torchmc._pyro.run import Choose, Run, replay
 from torchmc._pyro.sites import Message, parameters_of
@@ -22,10 +24,14 @@ from torchmc._rng import own_stream, seeded
 from torchmc._space import Site, Space, Values, by_name
 from torchmc._supports import NoFixedMap, base_constraint
 
+# The distribution of each site, and its map from unconstrained space, in the model's order.
+Laws = dict[str, tuple[Distribution, Transform]]
 # Maps one row, and whether it runs under vmap, to some tensors.
 RowFunction = Callable[[Tensor, bool], tuple[Tensor, ...]]
 # Random points to try for one at which the model's covariances are positive definite.
 _LOOKS = 20
+# A prior that takes either of two likely branches is the same in so many draws once in 128.
+_LAW_DRAWS = 8
 
 
 class _AllDrawn(BaseException):
@@ -212,8 +218,41 @@ class ModelSpace(Space):
     def free_log_prior(self, position: Tensor) -> None:
         return None
 
-    @torch.no_grad()
     def sample_prior(self, count: int) -> Tensor:
+        return self._draw(count, skipped=(), laws={})
+
+    @torch.no_grad()
+    def sample_starts(self, count: int) -> Tensor:
+        """The model runs only as far as it must: costly code may come before its last sites."""
+        laws = self._last_laws
+        if len(laws) < len(self.sites):
+            draws = self._draw(count, skipped=laws, laws={})
+        else:
+            draws = self.first.new_zeros(count, self.dim)
+        for name, (law, transform) in laws.items():
+            value = law.sample(torch.Size([count])).to(self.layout.latents[name].dtype)
+            free = transform.inv(value).clamp(-_HUGE, _HUGE)
+            draws[:, self.sites[name].columns] = free.reshape(count, -1).to(draws)
+        return draws
+
+    @functools.cached_property
+    def _last_laws(self) -> Laws:
+        """The model's last sites, as far back as their priors are the same in several draws."""
+        if self.layout.discrete:  # a rare value of one may lead to another prior
+            return {}
+        seen: list[Laws] = [{} for _ in range(_LAW_DRAWS)]
+        for laws in seen:
+            self._draw(1, skipped=(), laws=laws)
+        first, *others = seen
+
+        def is_steady(name: str) -> bool:
+            return all(_same_law(first[name][0], laws[name][0]) for laws in others)
+
+        return {name: first[name] for name in takewhile(is_steady, reversed(first))}
+
+    @torch.no_grad()
+    def _draw(self, count: int, skipped: Collection[str], laws: Laws) -> Tensor:
+        """Prior draws, with zeros for the `skipped` last sites. It notes the others' `laws`."""
         if self.layout.improper:
             raise NotImplementedError(f"{self.layout.improper[0]!r} has a flat or masked prior")
 
@@ -232,7 +271,8 @@ class ModelSpace(Space):
                 torch.set_rng_state(models)
                 free = transform.inv(value.to(self.layout.latents[site["name"]].dtype))
                 drawn[site["name"]] = free.clamp(-_HUGE, _HUGE)
-                if len(drawn) == len(self.sites):
+                laws[site["name"]] = site["fn"], transform
+                if len(drawn) + len(skipped) == len(self.sites):
                     raise _AllDrawn
                 return drawn[site["name"]]
 
@@ -307,6 +347,12 @@ class ModelSpace(Space):
 
 # Stands for the infinite image of a prior draw that has rounded onto a bound.
 _HUGE = 1e30
+
+
+def _same_law(first: Distribution, second: Distribution) -> bool:
+    ours, theirs = tensors_of(first), tensors_of(second)
+    alike = type(first) is type(second) and len(ours) == len(theirs)
+    return alike and all(map(torch.equal, ours, theirs))
 
 
 def _could_move(support: constraints.Constraint) -> bool:
