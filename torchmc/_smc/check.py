@@ -36,15 +36,22 @@ class Check(NamedTuple):
         size: The weights' effective size.
         mismatch: The largest difference between the distributions of `p / q` at the particles and
             at the weighted draws; 0 if it is small, or may be chance.
+        settled: Whether the particles' log likelihoods had stopped rising.
     """
 
     estimate: Estimate
     size: float
     mismatch: float
+    settled: bool
 
     @classmethod
-    def of(cls, ratios: Tensor) -> "Check | None":
-        """From `[M, 2, N]`: `log p / q` at N particles and N draws, M times; NaN where missing."""
+    def of(cls, ratios: Tensor, levels: Tensor, worth: float) -> "Check | None":
+        """From `[M, 2, N]`: `log p / q` at N particles and N draws, M times; NaN where missing.
+
+        Args:
+            levels: `[K, 2]`, the mean and sd of the particles' log likelihoods after each move.
+            worth: How many independent points the particles are worth.
+        """
         present = ~ratios[:, 1].isnan()
         held, drawn = ratios[:, 0][present], ratios[:, 1][present].sort().values
         if not drawn.isfinite().any():
@@ -57,8 +64,10 @@ class Check(NamedTuple):
         variance = unseen * max(0.0, 1 / size - 1 / len(drawn)) + math.log1p(-missed) ** 2
         value = log_mean_exp(drawn).item() - math.log1p(-missed)
         gap = _distance(held.sort().values, drawn)
-        chance = _KOLMOGOROV * math.sqrt(1 / size + 1 / min(len(held), ratios.shape[2]))
-        return cls(Estimate(value, variance), size, gap if gap > max(chance, _TOLERANCE) else 0.0)
+        chance = _KOLMOGOROV * math.sqrt(1 / size + 1 / min(len(held), worth))
+        mismatch = gap if gap > max(chance, _TOLERANCE) else 0.0
+        settled = _rise(levels) < max(_TOLERANCE, 2 / math.sqrt(worth))
+        return cls(Estimate(value, variance), size, mismatch, settled)
 
     def exceeds(self, product: Estimate) -> bool:
         """Whether the draws show more mass than `product`. Mean weights are seldom far too high."""
@@ -67,7 +76,10 @@ class Check(NamedTuple):
 
     def is_sound(self, product: Estimate) -> bool:
         """Whether the draws bear the particles out, and `estimate` can be believed."""
-        return not self.mismatch and self.size >= (_PLENTY if self.exceeds(product) else _FEWEST)
+        if self.mismatch or self.size < _FEWEST:
+            return False
+        # Particles that lagged may have caught up, or be sinking slowly down a funnel.
+        return not self.exceeds(product) or (self.size >= _PLENTY and self.settled)
 
 
 class Verdict(NamedTuple):
@@ -112,7 +124,21 @@ def judge(product: Estimate, check: Check | None, memory: float, *, separated: b
             "and fresh draws could not confirm the result, so the evidence may be off by more "
             f"than its stated error. {_REMEDY}",
         )
+    if separated:
+        return Verdict(
+            product,
+            "The posterior has separate modes, and fresh draws could not confirm their shares, so "
+            f"the evidence may be off by more than its stated error. {_REMEDY}",
+        )
     return Verdict(product)
+
+
+def _rise(levels: Tensor) -> float:
+    """From the second quarter of the moves to the last, in standard deviations."""
+    if len(levels) < 2:
+        return 0.0
+    _, early, _, late = levels.repeat_interleave(4, 0).view(4, -1, 2).mean(1)
+    return ((late[0] - early[0]) / late[1]).nan_to_num(0.0).item()
 
 
 def _distance(held: Tensor, drawn: Tensor) -> float:

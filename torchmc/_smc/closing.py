@@ -31,9 +31,11 @@ class Closing(Stateful):
     Attributes:
         open: Whether the current stage is the last.
         rounds: How many batches of draws are still to be made here.
+        levels: `[K, 2]`, the mean and sd of the log likelihood after each move of the last stage.
     """
 
-    _keys = keys("scouts probe open rounds")
+    _keys = keys("scouts probe open rounds levels")
+    levels: Tensor
     open: bool
     rounds: int
 
@@ -49,7 +51,7 @@ class Closing(Stateful):
             move.setup(state)
             adapter.setup(move, state)
             self.probe = torch.nn.ModuleList(self._guide)
-        self._keep(open=False, rounds=0)
+        self._keep(open=False, rounds=0, levels=state.beta.new_zeros(0, 2, dtype=torch.float64))
 
     @staticmethod
     def suits(space: Space) -> bool:
@@ -72,7 +74,7 @@ class Closing(Stateful):
     def begin(self, state: State, *, rounds: int, allowance: float) -> None:
         """Open the last stage. The scouts may spend `allowance` evaluations."""
         move, adapter = self._guide
-        self.open = True
+        self.open, self.levels = True, self.levels[:0]
         if self.probe is not None:
             self.rounds, adapter.history, adapter.beta = rounds, adapter.history[:0], state.beta[0]
             adapter.refit(move, state)
@@ -86,7 +88,11 @@ class Closing(Stateful):
 
     def watch(self, state: State) -> None:
         """See the particles after a move."""
-        if self.open and self.probe is not None:
+        if not self.open:
+            return
+        values = state.log_likelihood.double()
+        self.levels = torch.cat([self.levels, torch.stack([values.mean(), values.std()])[None]])
+        if self.probe is not None:
             self._guide[1].remember(state)
 
     def draw(self, state: State) -> None:
@@ -100,5 +106,8 @@ class Closing(Stateful):
 
     def check(self) -> Check | None:
         ratios = self._guide[1].ratios
+        if self.probe is not None:
+            # The particles stand still meanwhile, and resampling has left many of them related.
+            return Check.of(ratios, self.levels, ratios.shape[2] / 2)
         # The default move's first draws meet a mixture that is still to be refitted.
-        return Check.of(ratios[len(ratios) // 4 :] if self.probe is None else ratios)
+        return Check.of(ratios[len(ratios) // 4 :], self.levels, ratios.shape[2])

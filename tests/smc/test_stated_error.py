@@ -1,0 +1,132 @@
+"""The stated error of the evidence covers the real one, or there is a warning."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from runs.models import quietly
+from scipy import stats
+from smc.problems import ALARM, assert_evidence, conjugate, conjugate_answers, smc
+from torch import distributions as dist
+
+import torchmc as mc
+from torchmc._smc.check import Check, judge
+from torchmc._smc.evidence import Estimate
+
+
+def is_calibrated(scores):
+    """A chi-squared test that the scores are standard normal in size, on either side."""
+    return ALARM < stats.chi2.cdf(np.square(scores).sum(), len(scores)) < 1 - ALARM
+
+
+def test_the_stated_error_is_the_real_one():
+    truth, scores = conjugate_answers(2, sd=0.4)[0], []
+    for kernel, noise in (None, 0.0), (None, 0.5), (mc.RandomWalk(), 0.0):
+        target = conjugate(2, sd=0.4, noise=noise)
+        runs = [smc(target, kernel, num_particles=200, num_moves=3, seed=s) for s in range(35)]
+        assert sum(bool(run.warnings) for run in runs) <= 1
+        scores += [(run.log_evidence - truth) / run.log_evidence_error for run in runs]
+    assert is_calibrated(scores)
+    assert not is_calibrated(np.multiply(scores, 1.5)) and not is_calibrated(np.divide(scores, 1.5))
+
+
+def in_a_box(log_density, dim, half_width):
+    """A normalised density under a flat prior, and its log evidence."""
+    prior = dist.Uniform(torch.full((dim,), -half_width).double(), half_width)
+    return mc.Target(log_density, prior), -dim * math.log(2 * half_width)
+
+
+def funnel(x):
+    spread = dist.Normal(0.0, 0.3 * x[:, :1].exp())
+    return dist.Normal(0.0, 1.0).log_prob(x[:, 0]) + spread.log_prob(x[:, 1:]).sum(1)
+
+
+def skewed(x):
+    turn = torch.linalg.qr(torch.arange(144.0).double().view(12, 12).square().sin())[0]
+    u = (x @ turn / 0.2).clamp(max=30)
+    return (u - u.exp() - math.log(0.2)).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("density", "dim", "kernel"), [(funnel, 10, mc.RandomWalk()), (skewed, 12, None)]
+)
+def test_particles_that_lag_behind_are_reported(density, dim, kernel):
+    target, truth = in_a_box(density, dim, 10.0)
+    particles = smc(target, kernel, max_evaluations=10_000)
+    assert particles.path["log_evidence"][-1] < truth - 1.5  # the stages alone are far off
+    assert particles.warnings
+
+
+def test_particles_that_still_sink_down_a_funnel_are_reported():
+    # Here the check's weights are even enough to pass, and the evidence is 0.4 too low.
+    target, _ = in_a_box(funnel, 4, 10.0)
+    runs = [smc(target, max_evaluations=10_000, seed=seed) for seed in range(3)]
+    assert all(run.warnings for run in runs)
+
+
+def test_modes_whose_shares_are_unconfirmed_are_reported():
+    product = Estimate(0.0, 0.01)
+    uneven = Check(Estimate(0.5, 0.5), size=7.0, mismatch=0.0, settled=True)
+    assert judge(product, uneven, 0.1, separated=False) == (product, None)
+    assert "separate modes" in judge(product, uneven, 0.1, separated=True).doubt
+
+
+def rare(x):
+    value = dist.Normal(x[:, 1], 0.5).log_prob(x.new_tensor(0.5))
+    return value.where(x[:, 0] > 2.5, -math.inf)
+
+
+RARE = mc.Target(rare, dist.Normal(torch.zeros(2).double(), 1.0))
+RARE_EVIDENCE = stats.norm.logsf(2.5) + stats.norm.logpdf(0.5, 0, math.sqrt(1.25))
+
+
+def test_the_run_draws_on_until_it_finds_some_likelihood():
+    # Half of all first batches hold no point that has any.
+    runs = [smc(RARE, max_evaluations=4000, seed=seed) for seed in range(6)]
+    assert_evidence(runs, RARE_EVIDENCE)
+    assert all(run.num_evaluations <= 4000 for run in runs)
+
+
+def test_the_stages_count_the_draws_that_were_dropped():
+    runs = [smc(RARE, num_particles=300, num_moves=1, seed=seed) for seed in range(6)]
+    mean = np.mean([run.path["log_evidence"][-1] for run in runs])
+    assert abs(mean - RARE_EVIDENCE) < 4 * 1.5 / math.sqrt(6 * 55)  # 55 points have weight
+
+
+def test_smc2_and_learned_importance_sampling_draw_on_too():
+    model = mc.ParticleFilter(
+        [2.9, 2.9],
+        dist.Normal(torch.zeros(()).double(), 1.0),
+        initial=lambda theta: dist.Normal(theta, 1e-6),
+        transition=lambda theta, x, t: dist.Normal(x, 1e-6),
+        emission=lambda theta, x, t: dist.Uniform(x - 0.4, x + 0.4, validate_args=False),
+        num_particles=2,
+    )
+    exact = math.log((stats.norm.sf(2.5) - stats.norm.sf(3.3)) / 0.8**2)
+    assert_evidence([quietly(mc.smc2, model, num_particles=100, seed=s) for s in range(4)], exact)
+    options = {"method": "gradient", "num_particles": 200, "num_generations": 3}
+    runs = [quietly(mc.importance_sample, RARE, seed=s, **options) for s in range(4)]
+    assert_evidence(runs, RARE_EVIDENCE)
+
+
+@pytest.mark.parametrize(("at_posterior", "warns"), [(0.75, False), (3.0, True)])
+def test_noise_is_measured_where_the_particles_end(at_posterior, warns):
+    def estimate(x):
+        sd = at_posterior + 0.5 * (x - 1).square().sum(1)
+        return -8 * (x - 1).square().sum(1) + sd * torch.randn_like(sd) - sd**2 / 2
+
+    target = mc.Target(estimate, dist.Normal(torch.zeros(2).double(), 3.0), noisy=True)
+    found = smc(target, num_particles=200, num_moves=5).warnings
+    assert any("standard deviation near" in message for message in found) == warns
+
+
+@pytest.mark.parametrize("kernel", [None, mc.RandomWalk()])
+def test_angles_whose_posterior_lies_across_the_seam(kernel):
+    prior = mc.Periodic(torch.zeros(4).double(), 2 * math.pi)
+    target = mc.Target(lambda a: (30 * (a - 0.04).cos()).sum(1), prior)
+    particles = smc(target, kernel, num_particles=400, num_moves=8)
+    assert_evidence([particles], 4 * torch.special.i0(torch.tensor(30.0).double()).log().item())
+    share = stats.vonmises.cdf(-0.04, 30)
+    found = (particles.samples > math.pi).double().mean()
+    assert abs(found - share) < 4 * 0.5 / math.sqrt(400) and not particles.warnings
