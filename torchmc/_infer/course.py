@@ -13,6 +13,7 @@ from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.search import FEWEST_CLIMBS, Peak, Search
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.mixture import Mixture
+from torchmc._learn.outposts import outposts
 from torchmc._learn.patch import Patch
 
 # The share of a budget that the search may take before anything is learned.
@@ -148,6 +149,7 @@ class Course:
             if self.answer is not None or not evaluator.left:
                 return
             self.doing = "learning"
+            yield from self._explore()
             self._feed(self.check)
             yield
             self.learned += self.check.asked
@@ -169,6 +171,16 @@ class Course:
             self.atlas, self.check = self.atlas.refitted(evaluator.table, surprises), None
             self._fit_seconds = time.monotonic() - began
 
+    def _explore(self) -> Iterator[None]:
+        """If the regions are creeping, evaluate points at their far ends."""
+        assert self.atlas is not None
+        evaluator, count = self.evaluator, min(self._least_batch(), self.evaluator.left // 8)
+        if self.restless >= 1 and len(points := outposts(self.atlas, evaluator.table, count)):
+            ticket = evaluator.request(points)
+            while ticket.answer is None:
+                yield
+            self.learned += len(points)
+
     def _feed(self, check: Check) -> None:
         """Queue enough points to keep the workers busy during a fit. The next one uses them."""
         evaluator = self.evaluator
@@ -178,16 +190,17 @@ class Course:
             if (count := int(min(count, evaluator.left / 4))) > 0:
                 check.ask(evaluator, count)
 
-    def _batch(self) -> int:
+    def _least_batch(self) -> int:
         assert self.atlas is not None
         slow = len(self.model.slow)
         least = 5 * (slow + 1) if self.model.has_outputs else (slow + 4) * (slow + 9) // 2 + 10
-        return int(
-            max(
-                least * len(self.atlas.patches) ** 0.8,
-                _GROWTH * self.learned / (3 if self.atlas.growth > self.tolerance / 2 else 1),
-            )
-        )
+        return int(least * len(self.atlas.patches) ** 0.8)
+
+    def _batch(self) -> int:
+        """A region grows by the round and not by the row, so its rounds are short meanwhile."""
+        assert self.atlas is not None
+        growing = self.restless >= 1 or self.atlas.growth > self.tolerance / 2
+        return max(self._least_batch(), int(_GROWTH * self.learned / (4 if growing else 1)))
 
     def _measure(self, check: Check) -> Generator[None, None, Verdict | None]:
         """Evaluate fresh points until the check passes, or a new fit promises to pass sooner."""
@@ -212,7 +225,7 @@ class Course:
             estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
             needed = self._needed(estimate, count)
             self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
-            if needed <= count and self.restless >= 1 and evaluator.left > 2 * count:
+            if self.restless >= 1 and evaluator.left > 2 * max(count, min(needed, self.learned)):
                 self.distances.append((self.learned, verdict.distance))
                 return verdict
             if needed <= count:

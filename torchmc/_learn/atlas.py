@@ -25,7 +25,7 @@ _CAP = 40.0
 _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
 _NEW_GROUND = 3.0
-_MAX_MOVES = 3
+_MAX_MOVES = 4
 _THINNEST_TAIL = 2e-3
 
 
@@ -165,7 +165,7 @@ class Atlas:
                 rows = rows[old.is_within_reach(self.model, pool.points[rows])]
                 moved.append(atlas._moved(patch, pool.take(rows), novelty[rows]))
             atlas = Atlas(self.model, moved)
-            if not (uncovered > 0.01 and (move == 0 or growth > 0.01)):
+            if not (uncovered > 0.005 and (move == 0 or growth > 0.002)):
                 break
         return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
 

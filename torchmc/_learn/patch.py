@@ -144,7 +144,7 @@ class Patch:
         return replace(self, local=local, age=self.age + 1)
 
     def _novelty(self, model: Scorer, rows: Evaluated) -> Tensor:
-        """`[N]`, at least one: large for the few rows that matter and that are still mispredicted."""
+        """`[N]`, at least one: large for the few rows that matter and are still mispredicted."""
         if self.local is None:
             return torch.ones_like(rows.log_density)
         guessed = self.log_density(model, rows.points).clamp(min=self.floor)
