@@ -40,6 +40,7 @@ class Course:
         doing: A few words for the progress bar.
         learned: How many evaluations have gone into the last fit.
         path: For each look at a check, the evaluations spent, the error and the log evidence.
+        num_searched: How many rows of the table the first search left.
         num_grown: How many rounds have shown signs of mass beyond the regions.
         restless: How many rounds must still pass without such signs.
         distances: For each round, its `learned` and the total variation that was measured.
@@ -57,7 +58,7 @@ class Course:
         self.path: list[tuple[int, float, float]] = []
         self.distances: list[tuple[int, float]] = []
         self.num_mapped, self.level = 0, -math.inf
-        self.num_grown = self.restless = 0
+        self.num_searched = self.num_grown = self.restless = 0
         self._fit_seconds = 1.0
 
     def flow(self) -> Iterator[None]:
@@ -108,6 +109,8 @@ class Course:
             mixture = Mixture(zero.new_ones(1), zero[None], torch.ones_like(zero).diag()[None])
             levels = self.evaluator.table.log_density
             patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item())]
+        if self.atlas is None:
+            self.num_searched = len(self.evaluator.table.points)
         if self.atlas is None or len(patches) > len(self.atlas.patches):
             self.atlas = Atlas(model, patches)
             self.check = self.previous = self.answer = None
@@ -118,10 +121,12 @@ class Course:
             return None
         index = int(self.atlas.log_joint(peak.point[None]).argmax())
         patch, point = self.atlas.patches[index], peak.point[None]
-        near = patch.radii(self.model, point).item() < math.sqrt(len(self.model.slow)) + 2
-        return (
-            index if near and abs(patch.log_density(self.model, point) - peak.value) < 3 else None
-        )
+        known = abs(patch.log_density(self.model, point) - peak.value) < 3
+        return index if known and self._is_near(patch, peak) else None
+
+    def _is_near(self, patch: Patch, peak: Peak) -> bool:
+        radius = patch.radii(self.model, peak.point[None]).item()
+        return radius < math.sqrt(len(self.model.slow)) + 2
 
     def missing_share(self) -> float:
         """How much mass may lie in modes that were not found: Good and Turing's estimate."""
@@ -133,7 +138,7 @@ class Course:
         for peak in self.search.peaks:
             index = int(self.atlas.log_joint(peak.point[None]).argmax())
             patch = self.atlas.patches[index]
-            if peak.value > patch.floor:
+            if peak.value > patch.floor or self._is_near(patch, peak):
                 hits[index] += peak.hits
         lonely = sum(share for share, count in zip(shares, hits, strict=True) if count < 2)
         return lonely if lonely > self.tolerance / 2 else 0.0
@@ -168,7 +173,8 @@ class Course:
                 self.level -= _SETBACK
                 self.atlas = self.previous.atlas
             began = time.monotonic()
-            self.atlas, self.check = self.atlas.refitted(evaluator.table, surprises), None
+            table = self.atlas.without_spikes(evaluator.table, self.num_searched)
+            self.atlas, self.check = self.atlas.refitted(table, surprises), None
             self._fit_seconds = time.monotonic() - began
 
     def _explore(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The modes of an answer: its regions, each split where a valley parts the peaks in it."""
+"""The modes of an answer: the groups of draws that no valley parts."""
 
 import math
 from typing import Any
@@ -8,9 +8,7 @@ from torch import Tensor
 
 from torchmc._infer.answer import Draws
 from torchmc._infer.course import Course
-from torchmc._infer.model import Model
 from torchmc._learn.atlas import Atlas
-from torchmc._learn.patch import Patch
 from torchmc._weights import systematic
 
 _SMALLEST_MODE = 1e-3
@@ -33,15 +31,10 @@ def find_modes(course: Course, atlas: Atlas | None, draws: Draws) -> list[dict[s
     peaks = torch.cat([table.points[:0], *(peak.point[None] for peak in course.search.peaks)])
     points = torch.cat([draws.points, table.points])
     labels = points.new_zeros(len(points), dtype=torch.long)
-    if atlas is not None:
-        owner, peak_owner = (atlas.log_joint(part).argmax(0) for part in (points, peaks))
-        labels = owner * len(points)
-        for index, patch in enumerate(atlas.patches):
-            rows, own_peaks = owner == index, peaks[peak_owner == index]
-            weights = draws.weights * rows[: len(draws.weights)]
-            if len(own_peaks) > 1 and patch.local is not None and weights.sum() > _SMALLEST_MODE:
-                nodes = draws.points[systematic(weights / weights.sum(), _NODES).unique()]
-                labels[rows] += _split(model, patch, own_peaks, nodes, points[rows])
+    if atlas is not None and max(len(atlas.patches), len(peaks)) > 1:
+        nodes, groups = _groups(atlas, peaks, draws)
+        if len(groups.unique()) > 1:
+            labels = groups[_nearest(atlas, points, nodes, 1)[:, 0]]
     of_draws, of_table = labels.split([len(draws.points), len(table.points)])
     modes = []
     for label in of_draws.unique():
@@ -54,35 +47,49 @@ def find_modes(course: Course, atlas: Atlas | None, draws: Draws) -> list[dict[s
     return sorted(modes, key=lambda mode: -mode["share"])
 
 
-def _split(model: Model, patch: Patch, peaks: Tensor, nodes: Tensor, points: Tensor) -> Tensor:
-    """`[N]`, for each of `points` the number of its nearest group of linked `nodes`."""
-    values = patch.log_density(model, nodes)
-    nodes = torch.cat([peaks, nodes[values >= values.nan_to_num().quantile(_LOWEST)]])
-    values, near = patch.log_density(model, nodes), model.coordinates.near
-    # Distances are in the units of a typical component, in which a valley is wide.
-    mixture = patch.mixture
-    shape = (mixture.shares[:, None, None] * (mixture.factors @ mixture.factors.mT)).sum(0)
-    sizes, axes = torch.linalg.eigh(shape)
-    whitening = axes * sizes.clamp(min=1e-15 * sizes[-1]).rsqrt()
-    offsets = near(nodes[None], nodes[:, None]) - nodes[:, None]
-    count = min(_NEIGHBOURS + 1, len(nodes))
-    others = (offsets @ whitening).norm(dim=2).topk(count, largest=False)[1]
-    steps = offsets.take_along_dim(others[..., None], 1)
+def _groups(atlas: Atlas, peaks: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Points `[N, D]` that stand for the modes, and the number `[N]` of the mode of each."""
+    anchors, parts = [peaks], []
+    for index, effort in enumerate(atlas.efforts.tolist()):
+        weights = draws.weights * (draws.owner == index)
+        if weights.sum() > _SMALLEST_MODE / 2:
+            count = max(int(_NODES * effort), 8 * _FEWEST_NODES)
+            rows = systematic(weights / weights.sum(), count).unique()
+            rows = rows[draws.log_density[rows].argsort(descending=True)]
+            anchors.append(draws.points[rows[:1]])
+            parts.append(draws.points[rows[: math.ceil(len(rows) * (1 - _LOWEST))]])
+    nodes, num_anchors = torch.cat(anchors + parts), sum(map(len, anchors))
+
+    def height(points: Tensor) -> Tensor:
+        return atlas.log_density(points, atlas.log_joint(points).argmax(0))
+
+    values, others = height(nodes), _nearest(atlas, nodes, nodes, min(_NEIGHBOURS + 1, len(nodes)))
+    steps = atlas.model.coordinates.near(nodes[others], nodes[:, None]) - nodes[:, None]
     linked = torch.ones_like(others, dtype=torch.bool)
     for share in 0.3, 0.5, 0.7:
-        between = patch.log_density(model, (nodes[:, None] + share * steps).flatten(0, 1))
-        linked &= between.view_as(others) > values[others].minimum(values[:, None]) - _VALLEY
-    reach = torch.eye(len(nodes), dtype=nodes.dtype, device=nodes.device)
+        between = height((nodes[:, None] + share * steps).flatten(0, 1)).view_as(others)
+        linked &= between > values[others].minimum(values[:, None]) - _VALLEY
+    # A low peak must not link the modes on both sides of it.
+    linked[: len(peaks)] &= linked[: len(peaks)].cumsum(1) <= 2
+    linked &= others >= len(peaks)
+    reach = torch.eye(len(nodes), device=nodes.device)
     reach.scatter_add_(1, others, linked.to(reach))
     reach = reach + reach.T
     for _ in range(math.ceil(math.log2(len(nodes)))):
         reach = (reach @ reach).sign()
-    kept = (reach[:, : len(peaks)].sum(1) > 0) & (reach[:, len(peaks) :].sum(1) >= _FEWEST_NODES)
-    groups, nodes = reach.argmax(1)[kept], nodes[kept]
-    if len(groups.unique()) < 2:
-        return points.new_zeros(len(points), dtype=torch.long)
-    nearest = [
-        ((near(part[:, None], nodes) - nodes) @ whitening).norm(dim=2).argmin(1)
-        for part in points.split(256)
-    ]
-    return groups[torch.cat(nearest)]
+    kept = reach[:, :num_anchors].any(1) & (reach[:, num_anchors:].sum(1) >= _FEWEST_NODES)
+    return nodes[kept], reach.argmax(1)[kept]
+
+
+def _nearest(atlas: Atlas, points: Tensor, nodes: Tensor, count: int) -> Tensor:
+    """`[N, count]`, the nodes next to each point, in units of its region's typical component."""
+    owner = atlas.log_joint(points).argmax(0)
+    found = owner.new_empty(len(points), count)
+    for index, patch in enumerate(atlas.patches):
+        shares, _, factors = patch.mixture
+        sizes, axes = torch.linalg.eigh((shares[:, None, None] * (factors @ factors.mT)).sum(0))
+        whitening = axes * sizes.clamp(min=1e-15 * sizes[-1]).rsqrt()
+        for rows in (owner == index).nonzero()[:, 0].split(128):
+            offsets = atlas.model.coordinates.near(points[rows, None], nodes) - nodes
+            found[rows] = (offsets @ whitening).norm(dim=2).topk(count, largest=False)[1]
+    return found

@@ -12,6 +12,7 @@ from torchmc._infer.model import Model
 from torchmc._infer.search import Peak, Search
 from torchmc._learn.atlas import Atlas, Pool
 from torchmc._learn.coordinates import Coordinates
+from torchmc._learn.doubt import Doubt
 from torchmc._learn.local import Local
 from torchmc._learn.mixture import Mixture
 from torchmc._learn.patch import Patch
@@ -27,7 +28,8 @@ _KEYS: dict[type, tuple[str, ...]] = {
     Codec: ("logged", "centre", "scale", "basis"),
     Process: ("metric", "anchors", "loads", "polynomial"),
     Network: ("layers", "squares"),
-    Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled"),
+    Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled", "doubt"),
+    Doubt: ("log_size", "power"),
     Patch: ("mixture", "origin", "log_mass", "floor", "local", "age"),
     Pool: ("points", "owner", "log_proposal", "log_density", "size"),
     Design: ("levels", "log_scale", "top"),
@@ -121,6 +123,7 @@ def pack_course(course: Course) -> dict[str, Any]:
         "previous": _pack_check(course.previous),
         "learned": course.learned,
         "level": course.level,
+        "num_searched": course.num_searched,
         "num_grown": course.num_grown,
         "restless": course.restless,
         "path": list(course.path),
@@ -134,6 +137,6 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.check = _unpack_check(course, saved["check"])
     course.previous = _unpack_check(course, saved["previous"])
     course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
-    course.level = saved["level"]
+    course.level, course.num_searched = saved["level"], saved["num_searched"]
     course.num_grown, course.restless = saved["num_grown"], saved["restless"]
     course.path, course.distances = list(saved["path"]), list(saved["distances"])

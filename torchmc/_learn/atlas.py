@@ -9,15 +9,17 @@ from torch import Tensor
 
 from torchmc._learn.coordinates import TURN
 from torchmc._learn.evaluated import Evaluated
-from torchmc._learn.mixture import Mixture, fit_mixture, make_cloud
+from torchmc._learn.mixture import Mixture, fit_mixture, make_cloud, refit_mixture, score_mixture
 from torchmc._learn.patch import Patch, Scorer
+from torchmc._weights import systematic
 
 # A region's share of the effort is its mass to this power, so that small ones are learned too.
 _EFFORT = 0.5
 # A region this many nats below the whole is dropped, once it has had time to grow.
-_NEGLIGIBLE, _GRACE = 9.0, 3
-# Two regions are one if either has this share of its mass where the other could have drawn it.
-_OVERLAP = 0.03
+_NEGLIGIBLE, _GRACE = 7.5, 3
+# Two regions are one if the smaller has this share of its mass where the larger could have drawn
+# it, and their surrogates agree there within these nats. Otherwise each is easier to learn alone.
+_OVERLAP, _AGREEMENT, _COMPARED = 0.12, 0.7, 100
 # No weight counts for more than this many times the mean. That limits how far a region moves at
 # once, and what a peak that the surrogate has invented can do.
 _CAP = 40.0
@@ -26,6 +28,14 @@ _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
 _NEW_GROUND = 3.0
 _MAX_MOVES = 4
+# A fresh mixture has fewer components, and is taken if it is at most this many nats worse.
+_SIMPLER = 0.02
+# An evaluation whose weight would be within these nats above the mean lies just past the edge.
+_FORGOTTEN = 4.0, 12.0
+# Components of a region with all the mass, and with next to none.
+_MAX_COMPONENTS, _FEWEST_COMPONENTS = 40, 4
+# A region with under this share of the mass gets few new rows, and is fitted once in some rounds.
+_MINOR, _MINOR_ROUNDS = 0.01, 3
 _THINNEST_TAIL = 2e-3
 
 
@@ -124,11 +134,8 @@ class Atlas:
         points = points[torch.randperm(len(points), device=points.device)]
         points = self.model.coordinates.near(points, points.new_tensor(TURN / 2))
         log_joint = self.log_joint(points)
-        owner, log_density = log_joint.argmax(0), torch.empty_like(points[:, 0])
-        for index, patch in enumerate(self.patches):
-            if (rows := owner == index).any():
-                log_density[rows] = patch.log_density(self.model, points[rows])
-        return Pool(points, owner, log_joint.logsumexp(0), log_density, size)
+        owner = log_joint.argmax(0)
+        return Pool(points, owner, log_joint.logsumexp(0), self.log_density(points, owner), size)
 
     def outputs(self, points: Tensor, owner: Tensor, width: int) -> Tensor:
         """`[N, width]`, as the surrogates predict them; NaN in a region that has none."""
@@ -150,8 +157,16 @@ class Atlas:
         Args:
             surprises: `[N, D]`, points that had far more mass than was thought, the worst first.
         """
-        scouted = self._scouting(surprises).patches
-        atlas = Atlas(self.model, [patch.refitted(self.model, table) for patch in scouted])
+        scouted = self._scouting(surprises)._scouting(self._forgotten(table)).patches
+        claims = self.log_joint(table.points)
+        others = zip(scouted, claims.amax(0) - claims, self.log_masses.softmax(0), strict=True)
+        patches = [
+            replace(patch, age=patch.age + 1)
+            if share < _MINOR and patch.age % _MINOR_ROUNDS > 0 and patch.age > 1
+            else patch.refitted(self.model, table, foreign)
+            for patch, foreign, share in others
+        ]
+        atlas = Atlas(self.model, patches)
         for move in range(_MAX_MOVES):
             pool = atlas.draw(atlas.pilot_size)
             novelty = pool.log_proposal - self.log_joint(pool.points).logsumexp(0)
@@ -163,11 +178,41 @@ class Atlas:
             for index, (old, patch) in enumerate(zip(scouted, atlas.patches, strict=True)):
                 rows = (pool.owner == index).nonzero()[:, 0]
                 rows = rows[old.is_within_reach(self.model, pool.points[rows])]
-                moved.append(atlas._moved(patch, pool.take(rows), novelty[rows]))
+                moved.append(atlas._moved(patch, pool.take(rows), novelty[rows], move == 0))
             atlas = Atlas(self.model, moved)
             if not (uncovered > 0.005 and (move == 0 or growth > 0.002)):
                 break
         return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
+
+    def log_density(self, points: Tensor, owner: Tensor) -> Tensor:
+        """`[N]`, as the surrogate of each point's region predicts it."""
+        log_density = torch.empty_like(points[:, 0])
+        for index, patch in enumerate(self.patches):
+            if (rows := owner == index).any():
+                log_density[rows] = patch.log_density(self.model, points[rows])
+        return log_density
+
+    def without_spikes(self, table: Evaluated, num_searched: int) -> Evaluated:
+        """Less those of the first rows that lie far above all later ones, and out of reach.
+
+        A climb may end in the neck of a funnel, which has no mass. A surrogate smears such a spike.
+        """
+        first, later = table.take(slice(num_searched)), table.log_density[num_searched:]
+        if not len(later):
+            return table
+        log_proposal = self.log_joint(first.points).logsumexp(0)
+        excess = first.log_density - log_proposal - self.log_masses.logsumexp(0)
+        spikes = (excess > _FORGOTTEN[1]) & (first.log_density > later.max())
+        return table.take(~torch.cat([spikes, torch.zeros_like(later, dtype=torch.bool)]))
+
+    def _forgotten(self, table: Evaluated) -> Tensor:
+        """In random order, the points with a high density that the proposal does not reach."""
+        log_joint = self.log_joint(table.points)
+        floors = table.points.new_tensor([patch.floor for patch in self.patches])
+        excess = table.log_density - log_joint.logsumexp(0) - self.log_masses.logsumexp(0)
+        high = table.log_density > floors[log_joint.argmax(0)]
+        points = table.points[high & (excess > _FORGOTTEN[0]) & (excess < _FORGOTTEN[1])]
+        return points[torch.randperm(len(points), device=points.device)]
 
     def _scouting(self, points: Tensor) -> "Atlas":
         owner, model = self.log_joint(points).argmax(0), self.model
@@ -175,7 +220,7 @@ class Atlas:
             model, [p.scouting(model, points[owner == i]) for i, p in enumerate(self.patches)]
         )
 
-    def _moved(self, patch: Patch, pool: Pool, novelty: Tensor) -> Patch:
+    def _moved(self, patch: Patch, pool: Pool, novelty: Tensor, afresh: bool) -> Patch:
         dim, finite = len(patch.origin), int(pool.log_density.isfinite().sum())
         if finite < 4 * dim + 8:  # others have taken its ground
             return replace(patch, log_mass=self.log_masses.max().item() - 2 * _NEGLIGIBLE)
@@ -200,7 +245,14 @@ class Atlas:
             make_cloud(points[rows], target[rows], levels[rows])
             for rows in (slice(cut), slice(cut, None))
         ]
-        mixture = fit_mixture(clouds[0], clouds[1], patch.mixture.factors[0])
+        share = math.exp(min(log_mass - self.log_masses.logsumexp(0).item(), 0.0))
+        limit = max(_FEWEST_COMPONENTS, int(_MAX_COMPONENTS * math.sqrt(share)))
+        last = patch.mixture._replace(centres=self.model.coordinates.near(patch.mixture.centres, origin))
+        mixture = refit_mixture(last, clouds[0], clouds[1], limit)
+        if afresh and limit > _FEWEST_COMPONENTS:
+            fresh = fit_mixture(clouds[0], clouds[1], last.factors[0], limit)
+            if score_mixture(fresh, clouds[1]) > score_mixture(mixture, clouds[1]) - _SIMPLER:
+                mixture = fresh
         return replace(patch, mixture=mixture, origin=origin, log_mass=log_mass, floor=floor)
 
     def _overlaps(self, pool: Pool) -> list[tuple[int, int]]:
@@ -211,8 +263,17 @@ class Atlas:
             if (rows := pool.owner == index).any():
                 weights = capped((pool.log_density - pool.log_proposal)[rows]).softmax(0)
                 others = (claims[:, rows] @ weights > _OVERLAP).nonzero()[:, 0].tolist()
-                pairs += [(index, other) for other in others if other != index]
+                typical = pool.take(rows).take(systematic(weights, _COMPARED))
+                pairs += [(index, other) for other in others if self._knows(other, index, typical)]
         return pairs
+
+    def _knows(self, other: int, index: int, typical: Pool) -> bool:
+        """Whether a larger region's surrogate agrees with this one's at its `typical` points."""
+        patch = self.patches[other]
+        if other == index or patch.log_mass < self.patches[index].log_mass:
+            return False
+        gaps = patch.log_density(self.model, typical.points) - typical.log_density
+        return bool(gaps.abs().median() < _AGREEMENT)
 
     def _merged(self, pairs: list[tuple[int, int]], table: Evaluated) -> "Atlas":
         groups = [{index} for index in range(len(self.patches))]

@@ -1,12 +1,14 @@
 """A surrogate of the log likelihood round one mode, through outputs if the model has any."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss, logsigmoid
 
+from torchmc._learn.doubt import Doubt, fit_doubt
 from torchmc.surrogates._emulators.network import Network, new_network, train
 from torchmc.surrogates._emulators.outputs import Codec, fit_codec
 from torchmc.surrogates._emulators.process import Process, fit_process
@@ -16,6 +18,8 @@ _PROCESS_ROWS, _NETWORK_ROWS = 1500, 700
 # A process that is this near, in nats, is not worth a rival.
 _GOOD_ENOUGH = 0.15
 _HELD_OUT = 12
+# A network of outputs has no `Doubt`, so its error must be this small a share of a process's.
+_CLEARLY = 0.6
 # A process of a log likelihood invents peaks between its rows unless it is this near, in nats; and
 # it has done so if it predicts this much more than any evaluation gave. A network seldom does.
 _UNSAFE, _INVENTED = 0.3, 3.0
@@ -29,13 +33,15 @@ class Lesson(NamedTuple):
     """Rows to learn from, the most useful first.
 
     Attributes:
-        inputs: `[N, F]`, whitened.
+        points: `[N, D]`.
+        inputs: `[N, F]`, their features, whitened.
         values: `[N]`, log likelihoods; `-inf` for a failed run.
         outputs: `[N, M]`, or None if the values are to be learned.
         depth: `[N]`, nats below the lowest density that matters.
         slack: `[N]`, zero if a row matters, and larger the deeper or the further away it lies.
     """
 
+    points: Tensor
     inputs: Tensor
     values: Tensor
     outputs: Tensor | None
@@ -56,6 +62,7 @@ class Local(NamedTuple):
         codec: From codes to the outputs, or to the log likelihood as one column.
         fence: Positive where runs succeed; None if none has failed nearby.
         rivalled: How many rows there were when a network was last tried.
+        doubt: What the likelihood of a process's outputs overstates.
     """
 
     origin: Tensor
@@ -64,14 +71,18 @@ class Local(NamedTuple):
     codec: Codec
     fence: Process | None
     rivalled: int
+    doubt: Doubt | None
 
     def __call__(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The prediction `[N, M]` at `features`, and the log chance `[N]` that a run succeeds."""
+        """The prediction `[N, M]` at `features`, and what to add `[N]` to its log density."""
         inputs = (features - self.origin) @ self.whitening
         odds = inputs.new_full((len(inputs),), math.inf)
         if self.fence is not None:
             odds = _SHARPNESS * (1 + self.fence(inputs)[:, 0])
-        return self.codec.decode(self.regression(inputs)), logsigmoid(odds)
+        if self.doubt is None or not isinstance(self.regression, Process):
+            return self.codec.decode(self.regression(inputs)), logsigmoid(odds)
+        codes, nearest = self.regression.predict(inputs)
+        return self.codec.decode(codes), logsigmoid(odds) - self.doubt(nearest)
 
 
 def fit_local(
@@ -81,6 +92,7 @@ def fit_local(
     probes: Tensor,
     logged: Tensor | None,
     last: Local | None,
+    score: Callable[[Tensor, Tensor], Tensor],
 ) -> Local:
     """Fit a process, a network or both, and keep the one that predicts held-out rows better.
 
@@ -88,6 +100,7 @@ def fit_local(
         probes: `[P, F]`, whitened inputs in and round the region, at which nothing is known.
         logged: `[M]`, the outputs to learn as logs.
         last: The previous fit, whose network is trained on.
+        score: From points and their outputs to the log density.
     """
     failed = lesson.values == -math.inf if lesson.outputs is None else lesson.outputs[:, 0].isnan()
     fence = None
@@ -109,22 +122,30 @@ def fit_local(
 
     scalar, trained = lesson.outputs is None, None
     regression: Process | Network | None = None
-    error = math.inf
+    error, doubt = math.inf, None
     if not inherited or count < _NETWORK_ROWS:
         head = lesson.take(slice(_PROCESS_ROWS))
         regression, residuals = fit_process(head.inputs, codes[:_PROCESS_ROWS], head.slack)
         error = _typical(residuals, weights[:_PROCESS_ROWS])
         if scalar and (error > _UNSAFE or regression(probes).max() > codes.max() + _INVENTED):
             regression, error = None, math.inf
-    hopeful = count >= max(_NETWORK_ROWS, 1.5 * rivalled) and not (scalar and error < _GOOD_ENOUGH)
+        elif not scalar:
+            middle, up, down = (
+                score(head.points, codec.decode(codes[:_PROCESS_ROWS] + sign * residuals))
+                for sign in (0, 1, -1)
+            )
+            losses = (middle - (up + down) / 2).abs()
+            doubt = fit_doubt(regression.anchors, losses, weights[:_PROCESS_ROWS])
+    hopeful = weights.sum() >= _NETWORK_ROWS and count >= 1.5 * rivalled
+    hopeful &= not (scalar and error < _GOOD_ENOUGH)
     if regression is None or hopeful:
         if last is not None and inherited:
             trained = _reframed(last, origin, whitening, codec)
         network, rival = _fit_network(trained, lesson, codes, weights, regression is not None)
         rivalled = count
-        if regression is None or rival < error:
+        if regression is None or rival < error * (1.0 if scalar else _CLEARLY):
             regression = network
-    return Local(origin, whitening, regression, codec, fence, rivalled)
+    return Local(origin, whitening, regression, codec, fence, rivalled, doubt)
 
 
 def _compressed(depth: Tensor) -> Tensor:

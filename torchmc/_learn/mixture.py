@@ -109,28 +109,42 @@ def make_cloud(points: Tensor, log_weights: Tensor, values: Tensor) -> Cloud:
     return Cloud(points[rows].double(), weights / weights.square().sum(), values[rows].double())
 
 
-def fit_mixture(train: Cloud, test: Cloud, fallback: Tensor) -> Mixture:
+def score_mixture(mixture: Mixture, test: Cloud) -> float:
+    """The mean log density of points that the fit has not seen."""
+    return (mixture.log_prob(test.points) @ test.counts / test.counts.sum()).item()
+
+
+def fit_mixture(train: Cloud, test: Cloud, fallback: Tensor, limit: int = _MAX_COMPONENTS) -> Mixture:
     """Fit by EM, splitting components for as long as that raises the likelihood of `test`.
 
     Args:
         fallback: `[D, D]`, the factor to use if the points are too few to give one.
     """
+    start = max(_single_fits(train, fallback), key=lambda fit: score_mixture(fit, test))
+    return _grown(start, train, test, limit)
 
-    def score(mixture: Mixture) -> float:
-        return (mixture.log_prob(test.points) @ test.counts / test.counts.sum()).item()
 
-    best = mixture = max(_single_fits(train, fallback), key=score)
-    best_score, misses, fallback = score(best), 0, best.factors[0]
-    while misses < 2 and (members := _split(mixture, train)) is not None:
+def refit_mixture(start: Mixture, train: Cloud, test: Cloud, limit: int) -> Mixture:
+    """Go on from an earlier fit, whose small components a fresh one would seldom find again."""
+    start = _improve(start, train, 1)
+    kept = start.shares.argsort(descending=True)[: limit - limit // 5]
+    start = Mixture(*(part[kept] for part in start))
+    return _grown(_improve(start, train, _EM_STEPS // 2), train, test, limit)
+
+
+def _grown(mixture: Mixture, train: Cloud, test: Cloud, limit: int) -> Mixture:
+    best, misses, fallback = mixture, 0, mixture.factors[0]
+    best_score = score_mixture(best, test)
+    while misses < 2 and (members := _split(mixture, train, limit)) is not None:
         size = len(mixture.shares)
         mixture = _improve(_maximise(train, members, 1.0, fallback), train, _EM_STEPS)
-        if (value := score(mixture)) > best_score + 0.01:
+        if (value := score_mixture(mixture, test)) > best_score + 0.01:
             best, best_score, misses = mixture, value, 0
         else:
             misses += 1
         if len(mixture.shares) <= size:
             break
-    return refine_mixture(best, train, births=6)
+    return refine_mixture(best, train, births=min(6, limit - len(best.shares)))
 
 
 def refine_mixture(mixture: Mixture, cloud: Cloud, *, births: int) -> Mixture:
@@ -199,12 +213,17 @@ def _maximise(
     volumes = torch.cholesky_solve(scales, factor).diagonal(0, 1, 2).mean(1).clamp(min=1e-30)
     widened = (volumes * (1 + 2 / spare)) ** (spare * dim / (spare * dim + 2))
     borrowed = (dim / (dim + spare))[:, None, None]
-    shapes = (scales / volumes[:, None, None]).lerp(factor @ factor.T, borrowed)
+    shapes = scales / volumes[:, None, None]
+    # What is borrowed has the size of the middle axis, or one long axis would swell the thin ones.
+    half = torch.linalg.solve_triangular(factor, shapes, upper=False)
+    white = torch.linalg.solve_triangular(factor, half.mT, upper=False).nan_to_num(0.0, 0.0, 0.0)
+    middle = torch.linalg.eigvalsh(white)[:, (dim - 1) // 2, None, None].clamp(0, 1)
+    shapes = shapes.lerp(factor @ factor.T * (middle + (1 - middle) * borrowed**3), borrowed)
     factors, failed = torch.linalg.cholesky_ex(widened[:, None, None] * shapes)
     return Mixture(shares, centres, torch.where(failed[:, None, None] == 0, factors, factor))
 
 
-def _split(mixture: Mixture, cloud: Cloud) -> Tensor | None:
+def _split(mixture: Mixture, cloud: Cloud, limit: int) -> Tensor | None:
     """Cut each component that is plainly not Gaussian in two; None if there is none to cut."""
     dim = cloud.points.shape[1]
     members = _expect(mixture, cloud)[0]
@@ -232,7 +251,7 @@ def _split(mixture: Mixture, cloud: Cloud) -> Tensor | None:
     jarque_bera = sizes[:, None] * (skew.square() / 6 + (kurtosis - 3).square() / 24)[..., 0]
     statistic, which = jarque_bera.nan_to_num(0.0).max(1)
     due = (statistic > 6 + 2 * math.log(dim)) & large
-    due &= due.cumsum(0) <= _MAX_COMPONENTS - len(due)
+    due &= due.cumsum(0) <= limit - len(due)
     if not due.any():
         return None
     above = views[torch.arange(len(due), device=due.device), which] > 0

@@ -10,7 +10,7 @@ from torchmc._learn.evaluated import Evaluated
 
 # A surrogate falls too fast beyond its rows, so it may put a point this many nats below the floor.
 _BENEFIT = 8.0
-_POOLS, _MAX_KNOWN, _SHORTLIST = 3, 3000, 8
+_POOLS, _MAX_KNOWN, _SHORTLIST = 2, 2000, 8
 
 
 def outposts(atlas: Atlas, table: Evaluated, count: int) -> Tensor:

@@ -21,6 +21,8 @@ _BLOCK = 2**19
 _FRAME_DRAWS = 4000
 # In its own units, how far past its typical radius a region may spread before it is tested there.
 _REACH = 4.0
+# Rows that another region is this many nats likelier to have drawn are left to it.
+_FOREIGN = 6.0
 _MAX_NOVELTY = 20.0
 _SCOUTS, _SCOUT_SHARE = 6, 0.07
 
@@ -114,21 +116,27 @@ class Patch:
         mixture = Mixture(shares / shares.sum(), torch.cat([mixture.centres, points]), factors)
         return replace(self, mixture=mixture)
 
-    def refitted(self, model: Scorer, table: Evaluated) -> "Patch":
-        """With a surrogate that has learned the rows of `table` in and round the region."""
+    def refitted(self, model: Scorer, table: Evaluated, foreign: Tensor | float = 0.0) -> "Patch":
+        """With a surrogate that has learned the rows of `table` in and round the region.
+
+        Args:
+            foreign: `[N]`, by how many nats another region is likelier to have drawn each row.
+        """
         features = model.coordinates.features(self.draw(model, _FRAME_DRAWS), model.slow)
         origin, whitening = _frame(model, features)
         edge, radii = math.sqrt(len(model.slow)) + 2, self.radii(model, table.points)
         inputs = (model.coordinates.features(table.points, model.slow) - origin) @ whitening
         failed = table.outputs[:, 0].isnan()
         depth = (self.floor - table.log_density).clamp(0, 1e100).masked_fill(failed, 0.0)
-        slack = depth.clamp(max=200) / 10 + (radii - edge).clamp(min=0) / 2
+        foreign = (torch.zeros_like(depth) + foreign).clamp(max=_FOREIGN)
+        slack = depth.clamp(max=200) / 10 + (radii - edge).clamp(min=0) / 2 + foreign / 2
         rows = _distinct(inputs)
         good = rows[~failed[rows]]
         if len(good) < 3:
             return replace(self, age=self.age + 1)
         fewest = min(3 * (len(model.slow) + 1), len(good))
-        rows = rows[radii[rows] <= max(2.5 * edge, radii[good].kthvalue(fewest)[0].item())]
+        farthest = torch.where(foreign < _FOREIGN, 2.5 * edge, edge)
+        rows = rows[(radii <= farthest.clamp(min=radii[good].kthvalue(fewest)[0]))[rows]]
         # Far rows must be among the first too, or nothing would hold the surrogate down there.
         chances = -(1 + slack[rows]).log() + 2 * rows / len(radii)
         chances += self._novelty(model, table.take(rows)).log()
@@ -136,11 +144,10 @@ class Patch:
         rows = rows[order[:_MAX_ROWS]]
         values = table.outputs[rows, 0].nan_to_num(-math.inf)
         outputs = table.outputs[rows] if model.has_outputs else None
-        lesson = Lesson(inputs[rows], values, outputs, depth[rows], slack[rows])
+        lesson = Lesson(table.points[rows], inputs[rows], values, outputs, depth[rows], slack[rows])
         logged = always_positive(table.outputs) if model.has_outputs else None
-        local = fit_local(
-            lesson, origin, whitening, 1.3 * (features - origin) @ whitening, logged, self.local
-        )
+        probes = 1.3 * (features - origin) @ whitening
+        local = fit_local(lesson, origin, whitening, probes, logged, self.local, model.log_density)
         return replace(self, local=local, age=self.age + 1)
 
     def _novelty(self, model: Scorer, rows: Evaluated) -> Tensor:

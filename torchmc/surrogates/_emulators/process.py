@@ -34,17 +34,22 @@ class Process(NamedTuple):
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Predict `[N, M]` at `inputs` `[N, D]`. Autograd gives the derivatives."""
+        return self.predict(inputs)[0]
+
+    def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction, and the distance `[N]` to the nearest anchor."""
         block = _CPU_BLOCK if inputs.device.type == "cpu" else _GPU_BLOCK
         right = _padded(self.anchors, right=True).T.contiguous()
-        local = [
-            (part @ right).pow(-2) @ self.loads
-            for part in _padded(inputs @ self.metric).split(max(64, block // len(self.anchors)))
-        ]
+        local, nearest = [], []
+        for part in _padded(inputs @ self.metric).split(max(64, block // len(self.anchors))):
+            spans = part @ right
+            local.append(spans.pow(-2) @ self.loads)
+            nearest.append(spans.detach().amin(1))
         trend = [
             (part[:, None] @ (part @ self.polynomial.flatten(1)).unflatten(1, (part.shape[1], -1)))
             for part in _with_ones(inputs).split(max(64, 8 * block // self.polynomial[0].numel()))
         ]
-        return torch.cat(local) + torch.cat(trend)[:, 0]
+        return torch.cat(local) + torch.cat(trend)[:, 0], (torch.cat(nearest) - 1).relu().sqrt()
 
 
 def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process, Tensor]:
