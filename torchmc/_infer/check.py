@@ -80,7 +80,7 @@ class Check:
         self.atlas, self.asked = atlas, 0
         self.tickets: list[Ticket] = []
         self._blocks: list[Pool] = []
-        self._design_sum, self._capped_sum, self.size = 0.0, 0.0, 0
+        self._design_sum, self.size = 0.0, 0
         pilot = atlas.draw(atlas.pilot_size)
         self.picks = pilot.take(slice(0))
         if design is None:
@@ -111,19 +111,12 @@ class Check:
     def is_full(self) -> bool:
         return self.size * (self.atlas.patches[0].origin.numel() + 16) > _MAX_NUMBERS
 
-    @property
-    def thinly_covered(self) -> float:
-        """The share of the surrogate's mass that the proposal barely reaches."""
-        return self._capped_sum / (self.tally.sums[0].sum().item() + 1e-300)
-
     def extend(self) -> None:
         """Draw more candidates, which makes the surrogate's own integrals more precise."""
         pool = self.atlas.draw(_BLOCK * (1 + len(self._blocks) // 4))
         design = self._design(pool)
         weights = (self._log_weights(pool) - self.design.log_scale).exp()
         self.tally = self.tally.plus(self.events.bins(pool.points, pool.owner), weights)
-        at_cap = pool.log_density - pool.log_proposal > self.design.levels[pool.owner, 1] - 1
-        self._capped_sum += weights[at_cap].sum().item()
         chosen = pool.take(torch.rand_like(design) * self.design.top < design)
         self.picks = _joined([self.picks, chosen])
         self._blocks.append(pool)

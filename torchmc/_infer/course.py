@@ -30,7 +30,7 @@ _SETBACK = 3.0
 _TICKET = 128
 # A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
 # it must pass one more in which it does not.
-_ROUNDS_PER_DOUBT = 5
+_ROUNDS_PER_DOUBT, _MOST_DOUBTS = 5, 3
 
 
 class Course:
@@ -102,13 +102,13 @@ class Course:
                     torch.linalg.cholesky(_covariance(peak))[None],
                 )
                 floor = peak.value - model.dim - 8
-                patches.append(Patch(mixture, peak.point, masses[index], floor))
+                patches.append(Patch(mixture, peak.point, masses[index], floor, [index]))
         self.num_mapped = len(peaks)
         if not patches:  # with no peak to begin at, the region shrinks from the prior
             zero = torch.zeros_like(model.coordinates.centre)
             mixture = Mixture(zero.new_ones(1), zero[None], torch.ones_like(zero).diag()[None])
             levels = self.evaluator.table.log_density
-            patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item())]
+            patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item(), [])]
         if self.atlas is None:
             self.num_searched = len(self.evaluator.table.points)
         if self.atlas is None or len(patches) > len(self.atlas.patches):
@@ -121,12 +121,9 @@ class Course:
             return None
         index = int(self.atlas.log_joint(peak.point[None]).argmax())
         patch, point = self.atlas.patches[index], peak.point[None]
+        near = patch.radii(self.model, point).item() < math.sqrt(len(self.model.slow)) + 2
         known = abs(patch.log_density(self.model, point) - peak.value) < 3
-        return index if known and self._is_near(patch, peak) else None
-
-    def _is_near(self, patch: Patch, peak: Peak) -> bool:
-        radius = patch.radii(self.model, peak.point[None]).item()
-        return radius < math.sqrt(len(self.model.slow)) + 2
+        return index if known and near else None
 
     def missing_share(self) -> float:
         """How much mass may lie in modes that were not found: Good and Turing's estimate."""
@@ -135,11 +132,11 @@ class Course:
         if self.search.num_climbs < FEWEST_CLIMBS:
             return 2 / (2 + self.search.num_climbs)
         hits, shares = [0] * len(self.atlas.patches), self.atlas.log_masses.softmax(0).tolist()
-        for peak in self.search.peaks:
-            index = int(self.atlas.log_joint(peak.point[None]).argmax())
-            patch = self.atlas.patches[index]
-            if peak.value > patch.floor or self._is_near(patch, peak):
-                hits[index] += peak.hits
+        for number, peak in enumerate(self.search.peaks):
+            owner = int(self.atlas.log_joint(peak.point[None]).argmax())
+            for index, patch in enumerate(self.atlas.patches):
+                if number in patch.peaks or (index == owner and peak.value > patch.floor):
+                    hits[index] += peak.hits
         lonely = sum(share for share, count in zip(shares, hits, strict=True) if count < 2)
         return lonely if lonely > self.tolerance / 2 else 0.0
 
@@ -160,7 +157,7 @@ class Course:
             self.learned += self.check.asked
             if verdict is not None and verdict.unseen > self.tolerance / 2:
                 self.num_grown += 1
-                self.restless = self.num_grown // _ROUNDS_PER_DOUBT
+                self.restless = min(self.num_grown // _ROUNDS_PER_DOUBT, _MOST_DOUBTS)
             else:
                 self.restless -= 1
             # A surrogate that has invented a peak draws its region away from the real mass.

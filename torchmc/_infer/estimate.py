@@ -13,6 +13,8 @@ from torchmc._infer.events import Tally
 _MAX_DISTANCE = 0.22
 _SETTLED = 0.01
 _SURPRISE = 2.5
+# In mean weights, the size of a residual that a check may have failed to meet.
+_UNMET, _UNMET_AT_WALL = 0.5, 3.5
 
 
 class Estimate(NamedTuple):
@@ -76,12 +78,18 @@ def judge(check: Check) -> Verdict | None:
     surprising = (real > _SURPRISE * guessed) & (real * count > 2)
     surprises = sample.rows.points[surprising][real[surprising].argsort(descending=True)]
 
+    # Beside a wall an error is all or nothing, so the next draw may be wholly wrong.
+    unmet = _UNMET_AT_WALL if (sample.real == -math.inf).any() else _UNMET
+    # A mixture that stands in for a surrogate has tails that are no posterior's.
+    unlearned = [patch.local is None for patch in check.atlas.patches]
+    stand_in = (check.atlas.log_masses.softmax(0) @ real.new_tensor(unlearned)).item()
+
     def worst(variances: Tensor) -> float:
         return events.multiplier * variances[: events.num_direct].max().sqrt().item()
 
     def measured(weights: Tensor, masses: Tensor) -> tuple[Tensor, float]:
         """Variances, with the largest weight counted twice: the next may well be as large."""
-        extra = weights.square().max().item() + (0.5 / count) ** 2
+        extra = weights.square().max().item() + (unmet / count) ** 2
         variances = empty.plus(bins, weights).variances(masses.cumsum(1).clamp(0, 1))
         return variances + extra / 4, weights.square().sum().item() + extra
 
@@ -109,7 +117,7 @@ def judge(check: Check) -> Verdict | None:
         False,
         worst(variances),
         worst(blur),
-        lost_mass + unseen + (distance if distance > _MAX_DISTANCE else 0.0),
+        lost_mass + unseen + stand_in + (distance if distance > _MAX_DISTANCE else 0.0),
         check.design.log_scale + math.log(own.item() / check.size) + log_ratio,
         math.sqrt(total + max(candidates, 0.0)),
         masses,

@@ -30,7 +30,7 @@ _KEYS: dict[type, tuple[str, ...]] = {
     Network: ("layers", "squares"),
     Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled", "doubt"),
     Doubt: ("log_size", "power"),
-    Patch: ("mixture", "origin", "log_mass", "floor", "local", "age"),
+    Patch: ("mixture", "origin", "log_mass", "floor", "peaks", "local", "age"),
     Pool: ("points", "owner", "log_proposal", "log_density", "size"),
     Design: ("levels", "log_scale", "top"),
 }

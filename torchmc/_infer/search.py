@@ -22,6 +22,8 @@ _SPACING = 0.3
 _PROBES = 0.41, 0.73
 # Stored points span the prior if they reach this many sds to both sides, on every axis.
 _SPAN = 0.9
+# Once there is a start, the prior is drawn from at most this many times as often as is usual.
+_MOST_DRAWS = 30
 
 
 @dataclass
@@ -125,6 +127,9 @@ class Search:
             self._take_starts()
             found = 0 if self.starts is None else len(self.starts.points)
             room = int(min(limit - evaluator.spent, evaluator.left))
+            # Where density is rare, more starts are not worth what the climbs need.
+            if found and self.num_drawn >= min(limit / 4, _MOST_DRAWS * self.first_draws):
+                wanted = 0
             # With workers, climbs begin while the last draws are still under way.
             if (self.num_drawn >= goal and found >= wanted) or room < 1:
                 if not self._awaited or (workers > 1 and found and evaluator.num_pending < workers):
@@ -189,10 +194,10 @@ class Search:
                 and self._has_idle()
             ):
                 if not self._launch():
-                    before = len(self.tried), evaluator.spent
+                    before = evaluator.spent
                     yield from self.draw(3 * len(self.model.slow), limit)
                     if not self._launch():
-                        if not self._climbs and before[1] == evaluator.spent:
+                        if not self._climbs and (before == evaluator.spent or self._is_barren()):
                             return
                         break
             yield
@@ -200,6 +205,10 @@ class Search:
             if climb.climber.value > max((peak.value for peak in self.peaks), default=-math.inf):
                 self._found(climb.climber)
         self._climbs.clear()
+
+    def _is_barren(self) -> bool:
+        few = self.starts is None or len(self.starts.points) < FEWEST_CLIMBS
+        return few and self.num_drawn > 2 * _MOST_DRAWS * self.first_draws
 
     def _has_idle(self) -> bool:
         return self.evaluator.num_pending < self.evaluator.num_workers and (

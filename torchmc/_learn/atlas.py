@@ -26,7 +26,7 @@ _CAP = 40.0
 # The widened density keeps this share of its draws' worth for the posterior itself.
 _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
-_NEW_GROUND = 3.0
+_NEW_GROUND, _KNOWN = 3.0, 0.75
 _MAX_MOVES = 4
 # A fresh mixture has fewer components, and is taken if it is at most this many nats worse.
 _SIMPLER = 0.02
@@ -173,15 +173,17 @@ class Atlas:
             log_weights = pool.log_density - pool.log_proposal
             weights = capped(log_weights).softmax(0)
             uncovered = weights[log_weights >= log_cap(log_weights, _CAP / 4)].sum().item()
-            growth, pairs = weights[novelty > _NEW_GROUND].sum().item(), atlas._overlaps(pool)
+            new = novelty > _NEW_GROUND
+            growth = self._news(pool.take(new), weights[new])
             moved = []
             for index, (old, patch) in enumerate(zip(scouted, atlas.patches, strict=True)):
                 rows = (pool.owner == index).nonzero()[:, 0]
                 rows = rows[old.is_within_reach(self.model, pool.points[rows])]
                 moved.append(atlas._moved(patch, pool.take(rows), novelty[rows], move == 0))
-            atlas = Atlas(self.model, moved)
-            if not (uncovered > 0.005 and (move == 0 or growth > 0.002)):
+            drawn_from, atlas = atlas, Atlas(self.model, moved)
+            if not (uncovered > 0.005 and (move == 0 or weights[new].sum() > 0.002)):
                 break
+        pairs = drawn_from._overlaps(pool)
         return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
 
     def log_density(self, points: Tensor, owner: Tensor) -> Tensor:
@@ -191,6 +193,14 @@ class Atlas:
             if (rows := owner == index).any():
                 log_density[rows] = patch.log_density(self.model, points[rows])
         return log_density
+
+    def _news(self, pool: Pool, weights: Tensor) -> float:
+        """The mass on new ground, less most of what was known to be there but not covered."""
+        if not len(weights):
+            return 0.0
+        before = self.log_density(pool.points, self.log_joint(pool.points).argmax(0))
+        known = (pool.log_density - before).abs() < _AGREEMENT
+        return (weights.sum() - _KNOWN * weights[known].sum()).item()
 
     def without_spikes(self, table: Evaluated, num_searched: int) -> Evaluated:
         """Less those of the first rows that lie far above all later ones, and out of reach.
@@ -247,7 +257,9 @@ class Atlas:
         ]
         share = math.exp(min(log_mass - self.log_masses.logsumexp(0).item(), 0.0))
         limit = max(_FEWEST_COMPONENTS, int(_MAX_COMPONENTS * math.sqrt(share)))
-        last = patch.mixture._replace(centres=self.model.coordinates.near(patch.mixture.centres, origin))
+        last = patch.mixture._replace(
+            centres=self.model.coordinates.near(patch.mixture.centres, origin)
+        )
         mixture = refit_mixture(last, clouds[0], clouds[1], limit)
         if afresh and limit > _FEWEST_COMPONENTS:
             fresh = fit_mixture(clouds[0], clouds[1], last.factors[0], limit)
@@ -296,7 +308,8 @@ class Atlas:
                 torch.cat([patch.mixture.factors for patch in members]),
             )
             log_mass = self.log_masses[group].logsumexp(0).item()
-            union_patch = replace(leader, mixture=mixture, log_mass=log_mass)
+            peaks = [number for patch in members for number in patch.peaks]
+            union_patch = replace(leader, mixture=mixture, log_mass=log_mass, peaks=peaks)
             patches.append(union_patch.refitted(self.model, table))
         return Atlas(self.model, patches)
 

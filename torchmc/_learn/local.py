@@ -25,6 +25,8 @@ _CLEARLY = 0.6
 _UNSAFE, _INVENTED = 0.3, 3.0
 # Log likelihoods more than this below the floor are compressed, so that cliffs do no harm.
 _CLIFF = 8.0
+# The least share with which a deep row is drawn in training, to see that it is still low.
+_VIGIL = 0.15
 # The log odds of a successful run where the regression on labels of 1 and -1 gives 1.
 _SHARPNESS = 8.0
 
@@ -186,22 +188,30 @@ def _fit_network(
     scalar, targets = lesson.outputs is None, codes.float()
     floors = targets + _compressed(lesson.depth)[:, None].float()
     deep = (lesson.depth > 0)[:, None]
+    shares = torch.where(deep[:, 0] & scalar, weights.clamp(min=_VIGIL), weights)
+    discounts = (weights / shares).float()[:, None]
 
     def loss(predicted: Tensor, rows: Tensor) -> Tensor:
         if not scalar:
             return ((predicted - targets[rows]).square().sum(1) + 1e-3).sqrt().mean()
         # Below the floor a prediction is compressed as its target was, so it may fall freely.
         below = torch.where(deep[rows], floors[rows] - predicted, 0.0).relu()
-        return huber_loss(predicted + below - _compressed(below), targets[rows], delta=0.5)
+        seen = predicted + below - _compressed(below)
+        errors = huber_loss(seen, targets[rows], delta=0.5, reduction="none")
+        # A deep row counts in full while it is taken for a high one: that peak is invented.
+        return (errors * torch.where(below < _INVENTED, 1.0, discounts[rows])).mean()
 
     held = torch.arange(len(codes), device=codes.device) % _HELD_OUT == 0
     held[_PROCESS_ROWS:] = False
     held &= contested
     network = start or new_network(lesson.inputs, None if scalar else codes.shape[1])
     steps = (300 if start else 900) + len(codes) // 20
-    shares = weights * ~held
+    shares = shares * ~held
     if start is not None:  # rows that it has got wrong are few, and hold all that is new
-        misses = (start(lesson.inputs) - codes).norm(dim=1) / (1 + lesson.depth)
+        guessed = start(lesson.inputs)
+        misses = (guessed - codes).norm(dim=1) / (1 + lesson.depth)
+        if scalar:
+            shares = shares.where(~(deep & (guessed > floors))[:, 0] | held, 1.0)
         shares = shares * (1 + misses / (4 * misses.median() + 1e-30)).clamp(max=6).nan_to_num(6)
     network = train(network, lesson.inputs, loss, shares, min(steps, 1500))
     return network, _typical(network(lesson.inputs[held]) - codes[held], weights[held])

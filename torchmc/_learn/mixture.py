@@ -114,7 +114,9 @@ def score_mixture(mixture: Mixture, test: Cloud) -> float:
     return (mixture.log_prob(test.points) @ test.counts / test.counts.sum()).item()
 
 
-def fit_mixture(train: Cloud, test: Cloud, fallback: Tensor, limit: int = _MAX_COMPONENTS) -> Mixture:
+def fit_mixture(
+    train: Cloud, test: Cloud, fallback: Tensor, limit: int = _MAX_COMPONENTS
+) -> Mixture:
     """Fit by EM, splitting components for as long as that raises the likelihood of `test`.
 
     Args:

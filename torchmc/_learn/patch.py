@@ -45,6 +45,7 @@ class Patch:
         mixture: Wider than the posterior here.
         log_mass: The latest estimate of the region's part of the evidence.
         floor: The log density below which errors of the surrogate hardly matter.
+        peaks: The numbers of the search's peaks that it has grown from.
         local: The surrogate. Until there is one, the mixture stands in for it.
         age: How often it has been fitted.
     """
@@ -53,6 +54,7 @@ class Patch:
     origin: Tensor
     log_mass: float
     floor: float
+    peaks: list[int]
     local: Local | None = None
     age: int = 0
 
