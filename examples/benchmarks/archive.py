@@ -45,27 +45,29 @@ def bare_inserts(path, points):
 
 
 def recorded(path, points, batch):
-    target = mc.BlackBox(log_likelihood, PRIOR, archive=path)
-    for part in torch.from_numpy(points).split(batch):
-        target(part)
+    """The seconds that all the calls take, and the part of them that goes on writing rows."""
+    target, writing = mc.BlackBox(log_likelihood, PRIOR, archive=path), []
+    write = target.archive._write
+    target.archive._write = lambda rows: writing.append(cpu_seconds(write, rows))
+    whole = cpu_seconds(list, map(target, torch.from_numpy(points).split(batch)))
     assert len(target.archive) == len(points)
+    return sum(writing), whole
 
 
 def recording(folder, count):
-    print(
-        "| Where | Points a batch | Microseconds a call | Times a bare insert |\n|---|--:|--:|--:|"
-    )
     cases = [(place, batch) for place in ("Memory", "Disk") for batch in (1, 4, 100)]
-    seconds = {case: [] for case in ["bare", *cases]}
+    bare, seconds = [], {case: [] for case in cases}
     for seed in range(3):
         points = np.random.default_rng(seed).normal(size=(count, DIM))
-        seconds["bare"].append(cpu_seconds(bare_inserts, folder / f"bare{seed}", points))
+        bare.append(cpu_seconds(bare_inserts, folder / f"bare{seed}", points))
         for place, batch in cases:
             path = folder / f"{seed}-{batch}" if place == "Disk" else None
-            seconds[place, batch].append(cpu_seconds(recorded, path, points, batch))
-    each = {case: 1e6 * statistics.median(times) / count for case, times in seconds.items()}
-    for case in cases:
-        print(f"| {case[0]} | {case[1]} | {each[case]:.0f} | {each[case] / each['bare']:.1f} |")
+            seconds[place, batch].append(recorded(path, points, batch))
+    print(f"A bare insert on disk takes {1e6 * statistics.median(bare) / count:.0f} µs.\n")
+    print("| Where | Points a batch | Recording, µs a call | Whole call, µs |\n|---|--:|--:|--:|")
+    for (place, batch), times in seconds.items():
+        writing, whole = 1e6 * np.median(times, 0) / count
+        print(f"| {place} | {batch} | {writing:.0f} | {whole:.0f} |")
 
 
 def fill(path, count):

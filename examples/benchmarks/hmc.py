@@ -4,8 +4,8 @@ steps    one steady-state step of 10 leapfrogs, against blackjax
 nuts     ESS per second against Pyro's NUTS, start to finish
 chains   the cost of a draw as the chains grow in number
 
-Times are CPU seconds, the compiler's included, with torch on one thread. JAX has no such setting, so
-hold the process to one core: `taskset -c 0 python hmc.py`.
+Times are CPU seconds, the compiler's included, with torch on one thread. JAX has no such setting,
+so hold the process to one core: `taskset -c 0 python hmc.py`.
 """
 
 import argparse
