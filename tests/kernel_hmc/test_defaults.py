@@ -83,6 +83,7 @@ def drift_under_a_wrong_surrogate():
     kernel = run(*CASES["banana"][:2], budget=4000).kernel
     kernel._set_shares(0.1, 0.2, 0.3)
     assert len(kernel.shear.across) == 1
+    assert kernel.jumps.useful
     other = mc.toys.Banana(3, twist=0.1).double()
 
     def evaluate(position, beta):

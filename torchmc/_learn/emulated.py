@@ -123,7 +123,7 @@ class EmulatedPosterior(Surrogate):
         rows = torch.randint(len(typical), (3, _GUIDE_POINTS), device=typical.device)
         first, second, third = typical[rows]
         points = first + (second - third) * 0.8 * torch.rand_like(first[:, :1])
-        values = torch.cat([self._log_density(part) for part in self._blocks(points)])
+        values = self._log_density(points)
         if values.isfinite().sum() > len(values) / 2:
             level = self._log_density(typical[-self._block_size :]).median().item()
             self.guided = self.guide.refit(points, values, level=level).error < _GUIDE_ERROR
@@ -143,6 +143,9 @@ class EmulatedPosterior(Surrogate):
         return 6.0  # it is more, but fewer leapfrog steps would waste simulations
 
     def _log_density(self, points: Tensor) -> Tensor:
+        return torch.cat([self._emulate(part) for part in self._blocks(points)])
+
+    def _emulate(self, points: Tensor) -> Tensor:
         white = (points[:, self.slow] - self.origin) @ self.whitening
         process = Process(*[getattr(self, name) for name in Process._fields])
         codec = Codec(*[getattr(self, name) for name in Codec._fields])

@@ -12,6 +12,11 @@ from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
+# A fit that is too low by this many nats is looked into, at up to this many points.
+_SURPRISE, _MAX_SURPRISES = 0.3, 8
+# For a Gaussian, this share of the draws lies about one unit of `depths_below` down.
+_DEEPEST_SHARE = 0.025
+
 
 def history_size(dim: int) -> int:
     """How many evaluations a fit can draw on."""
@@ -30,15 +35,19 @@ class Learner(Stateful):
         evaluated: Every proposal, with its value.
         visited: The chains' states.
         level: The typical log density at the last fit.
+        span: How far below that level the draws reach: far, in a funnel or in heavy tails.
         calm: The number of fits since the level last moved.
         settled: The number of fits since the `spread` of typical points last grew.
         recalled: How many of the evaluations came from earlier runs.
         remote: How many of those lie far from this run's typical set.
         exact: Whether the last fit but one foresaw nearly every value, as for a Gaussian.
+        surprises: Typical points `[N, dim]` at which that fit proved much too low.
+        stickiness: Roughly the share of its steps that a chain would spend held at such points.
     """
 
     _keys = keys(
-        "evaluated visited level calm settled spread last_fit next_fit exact recalled remote"
+        "evaluated visited level calm settled spread last_fit next_fit exact recalled remote",
+        "surprises stickiness span",
     )
     surrogate: Surrogate
     level: float
@@ -50,6 +59,9 @@ class Learner(Stateful):
     exact: bool
     recalled: int
     remote: int
+    surprises: Tensor
+    stickiness: float
+    span: float
 
     def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
         super().__init__()
@@ -61,6 +73,7 @@ class Learner(Stateful):
         self.evaluated.append(state)
         self._keep(level=-math.inf, calm=0, settled=0, last_fit=0, next_fit=0, exact=False)
         self._keep(recalled=0, remote=0, spread=self.visited.rows.new_zeros(dim))
+        self._keep(surprises=self.visited.rows.new_zeros(0, dim), stickiness=0.0, span=0.0)
 
     @property
     def seen(self) -> int:
@@ -100,20 +113,30 @@ class Learner(Stateful):
         # Values are true wherever they were taken, but draws only once the chains have settled.
         return enough and (self.on_values or progress > 0.3)
 
-    def test(self, beta: Tensor) -> None:
-        """Set `exact` by the values that have come in since the last fit."""
+    def test(self, beta: Tensor, bias: float) -> None:
+        """Judge the last fit by the values that have come in since the last fit."""
         fresh, self.exact = self.seen - self.last_fit, False
         if self.on_values and self.surrogate.fitted and fresh >= 100:
             points, values = self.evaluated.latest(beta, fresh)
             residuals = values - self.surrogate._log_density(points)
-            self.exact = bool(
-                ((residuals - residuals.median()).abs() < 0.01).double().mean() > 0.95
-            )
+            residuals = residuals - residuals.nanmedian()
+            self.exact = bool((residuals.abs() < 0.01).double().mean() > 0.95)
+            depths = depths_below(self.level, values, self.dim, 1, self.span)[0]
+            # A chain stays for about exp(residual) steps, at a point that it seldom finds if deep.
+            excess = (residuals - 3 * math.sqrt(bias) - depths.square()).nan_to_num(0.0)
+            worst = excess.topk(min(_MAX_SURPRISES, len(excess)))
+            self.surprises = points[worst.indices[worst.values > _SURPRISE]]
+            self.stickiness = (
+                2 * worst.values[worst.values > _SURPRISE]
+            ).exp().sum().item() / fresh
 
     def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
         """Refit during MCMC as `fit` does, and plan the next fit."""
         seen, level, spread = self.seen, self.level, self.spread
         recent = max(len(state.position), min(seen - self.last_fit, 1000) // 2, 10)
+        if self.calm > 1:  # until then, low states may be on their way up
+            values = self.visited.latest(state.beta[0], max(recent, self.spent // 3))[1]
+            self.span = (values.median() - values.quantile(_DEEPEST_SHARE)).nan_to_num(0, 0).item()
         cloud = self.fit(state, recent, bias, final=final)
         self.calm = 0 if abs(self.level - level) > self.drift else self.calm + 1
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
@@ -141,14 +164,15 @@ class Learner(Stateful):
         except torch.linalg.LinAlgError:
             return None
         finally:
-            self.surrogate._noise = 0.0
+            self.surrogate._noise = self.surrogate._span = 0.0
         self.spread = cloud.std(0, correction=0)
         return cloud
 
     def _fit_values(self, beta: Tensor, bias: float, *, final: bool) -> Tensor:
         """Fit to all evaluations, and return recent typical points."""
         points, values = self.evaluated.latest(beta)
-        cloud = points[depths_below(self.level, values, self.dim, 4 * self.dim + 10)[0] <= 1]
+        depths = depths_below(self.level, values, self.dim, 4 * self.dim + 10, self.span)[0]
+        cloud = points[depths <= 1]
         if len(cloud) < 3:
             return self.visited.latest(beta, 1)[0]
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
@@ -156,6 +180,7 @@ class Learner(Stateful):
         # While the level moves, as it always does in tempering, no fit lasts long enough to repay
         # a great effort. The noise has a variance of about `bias`.
         self.surrogate._noise = math.sqrt(bias) if self.calm else math.inf
+        self.surrogate._span = self.span
         self.surrogate.refit(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
         if final and self.surrogate.fitted:

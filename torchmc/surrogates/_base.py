@@ -34,8 +34,9 @@ class Surrogate(Stateful):
     _keys = keys("_dim")
     error = math.nan
     _uses_values: ClassVar[bool] = False
-    # The part of `error` that more effort would not remove; samplers set it before a refit.
-    _noise = 0.0
+    # Samplers set these before a refit: the part of `error` that more effort would not remove, and
+    # how far below the typical log density their draws reach.
+    _noise = _span = 0.0
     # The dimension of the fitted points; 0 before the first fit.
     _dim: int
 
@@ -150,7 +151,7 @@ class Surrogate(Stateful):
         """Prepare a fit that is meant to be the last for long use around `typical` points."""
 
     @property
-    def _wants_points(self) -> bool:
+    def _learns_fast(self) -> bool:
         """Whether the fit is of a kind that many more points would clearly improve."""
         return False
 

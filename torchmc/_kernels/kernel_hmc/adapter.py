@@ -10,6 +10,7 @@ from torchmc._kernels.base import Phase
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
+from torchmc._kernels.kernel_hmc.scouts import send_scouts
 from torchmc._kernels.walk import WalkAdapter
 from torchmc._learn.covariance import shrunk_covariance
 from torchmc._learn.emulated import MAX_SLOW, OUTPUTS, EmulatedPosterior, slow_columns
@@ -34,6 +35,10 @@ _TRIAL = 128
 _NEGLIGIBLE_MISS = 0.05
 # Losing this share, chains stick so often that a fit which is still improving earns more warm-up.
 _COSTLY_MISS = 0.2
+# With a smaller error, in nats, something else is to blame for such a loss, such as a wall.
+_ROUGH_ERROR = 0.08
+# Scouts seek out the places where chains would stick, so beyond this their count is not believed.
+_MAX_STICKINESS = 0.12
 
 
 class SurrogateAdapter(WalkAdapter[Dynamics]):
@@ -115,7 +120,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             if fresh > 2 * trial:
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
-            learner.test(state.beta[0])
+            learner.test(state.beta[0], self.bias)
             enough = learner.exact or self._has_learned_enough(planned)
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
 
@@ -155,8 +160,13 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         scouting = self.learner.calm and self.learner.on_values and not self.on_trial
-        push = self._scouting_push(kernel, len(state.position)) if scouting else None
-        new, info = kernel._mixed_step(state, evaluate, push)
+        share = _SCOUT_SHARE * self._daring
+        scouts = (
+            send_scouts(kernel._points(state), kernel.mass_root, self.learner.surprises, share)
+            if scouting
+            else None
+        )
+        new, info = kernel._mixed_step(state, evaluate, scouts)
         self.update(kernel, state, new, shift_ratio(info, self.bias))
         if phase.progress < 0.7:
             # A large gain is worth keeping even if the surrogate promised a larger one.
@@ -170,18 +180,6 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def _daring(self) -> float:
         """Exploring the tails is wasted while the fit still misses the bulk."""
         return max(0.2, 1 - self.scores.miss(self.bias))
-
-    def _scouting_push(self, kernel: Dynamics, count: int) -> Tensor:
-        """Extra momentum that throws some proposals far into the tail of one coordinate.
-
-        Where the fit is too low no proposal would go otherwise, so it would never be corrected,
-        and a chain that did get there would stick.
-        """
-        root = kernel.mass_root[: kernel.mass_root.shape[1]]
-        axes = root[torch.randint(len(root), (count,), device=root.device)]
-        chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
-        speed = (chosen < _SCOUT_SHARE * self._daring) * (3 + 2 * speed) * (side - 0.5).sign()
-        return speed * axes / axes.norm(dim=1, keepdim=True)
 
     def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
         self.learner.evaluated.append(info.proposed)
@@ -201,20 +199,24 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
 
     @property
     def _wants_points(self) -> bool:
-        return self.learner.surrogate._wants_points and self.scores.miss(self.bias) > _COSTLY_MISS
+        surrogate = self.learner.surrogate
+        rough = surrogate._learns_fast and surrogate.error > _ROUGH_ERROR
+        return rough and self.scores.miss(self.bias) > _COSTLY_MISS
 
     def _has_learned_enough(self, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
         A run is taken to be four times its planned warm-up, and a round to win back a part of the
-        moves that are still rejected.
+        moves that are still rejected, or would be by a chain that stuck.
         """
         seen, miss = self.learner.useful, self.scores.miss(self.bias)
         if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
             return True
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
-        return 0.4 * miss < 0.35 * seen / max(4 * planned - seen, 1)
+        lost = miss + min(self.learner.stickiness, _MAX_STICKINESS)
+        part = 0.8 if self.learner.surrogate._learns_fast else 0.4
+        return part * lost < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
         self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))

@@ -8,7 +8,9 @@ from torch import distributions as dist
 
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
 from torchmc._kernels.constrained import draw
+from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
+from torchmc._kernels.kernel_hmc.scouts import Scouts
 from torchmc._kernels.metropolis import Move, accept, metropolis
 from torchmc._learn.history import joint_position
 from torchmc._learn.shear import Shear
@@ -20,7 +22,7 @@ from torchmc.surrogates._base import Surrogate
 class Dynamics(AdaptiveMetropolis):
     """Moves along the gradient of `surrogate`, in coordinates that `shear` has straightened."""
 
-    _keys = keys("surrogate shear mass_root leap reach shares num_leaps num_segments")
+    _keys = keys("surrogate shear jumps mass_root leap reach shares num_leaps num_segments")
     _pieces = ("_leapfrog",)
     _frozen = False
     _may_emulate: bool
@@ -38,7 +40,7 @@ class Dynamics(AdaptiveMetropolis):
     def setup(self, state: State) -> None:
         super().setup(state)
         joint = state.position.double() if self._frozen else joint_position(state)
-        self.shear = Shear(joint)
+        self.shear, self.jumps = Shear(joint), Jumps(joint)
         self._keep(
             mass_root=torch.eye(joint.shape[1], state.position.shape[1]).to(joint),
             leap=joint.new_ones(()),
@@ -89,29 +91,34 @@ class Dynamics(AdaptiveMetropolis):
         return Move(evaluate(end, state.beta), _energy_released(first, momentum).to(end))
 
     def _mixed_step(
-        self, state: State, evaluate: Evaluate, push: Tensor | None = None
+        self, state: State, evaluate: Evaluate, scouts: Scouts | None = None
     ) -> tuple[State, Info]:
         """Make one of four kinds of move in each chain, chosen independently of its state.
 
         Args:
-            push: Warm-up only: extra momentum `[C, D]`. Pushed proposals are never accepted.
+            scouts: Warm-up only: proposals that are made to learn from, and are never accepted.
         """
         momenta = draw(self.proposal(state))
         position, dim = self._points(state), state.position.shape[1]
         choice, amount = torch.rand(2, len(position), 1, dtype=momenta.dtype, device=momenta.device)
         kind = (choice > self.shares).sum(1, keepdim=True)
+        if scouts is not None:
+            position, kind = scouts.start, kind.masked_fill(scouts.near[:, None], SHORT)
+            momenta[:, -1] += scouts.push
         power = 1 / (1 + (kind == HOT) * amount * (3 / math.sqrt(dim + 1)))
         leap = self.leap * self.reach * torch.where(kind == SHORT, 0.1 + 0.3 * amount, 1.0)
-        if push is not None:
-            momenta[:, -1] += push
-        end, log_correction = self._travel(position, momenta, leap, power)
+        # A move that is shortened on purpose, or thrown into a tail, must not jump back.
+        may_jump = ((kind != SHORT) & (amount < self.reach**2))[:, 0]
+        if scouts is not None:
+            may_jump &= ~scouts.sent
+        end, log_correction = self._travel(position, momenta, leap, power, may_jump)
 
         kind = kind[:, 0]
         walked = self._walk(state.position)
         end = where_rows(kind == WALK, walked, end[:, :dim].to(walked))
         log_correction = torch.where(kind == WALK, 0.0, log_correction).to(walked)
-        if push is not None:
-            pushed = (push != 0).any(1) & (kind != WALK)
+        if scouts is not None:
+            pushed = scouts.sent & (kind != WALK)
             kind, log_correction = (
                 kind.masked_fill(pushed, HOT),
                 log_correction.masked_fill(pushed, -math.inf),
@@ -120,16 +127,19 @@ class Dynamics(AdaptiveMetropolis):
         return new, MixtureInfo(info.accepted, info.log_ratio, info.proposed, kind=kind)
 
     def _travel(
-        self, position: Tensor, momenta: Tensor, leap: Tensor, power: Tensor
+        self, position: Tensor, momenta: Tensor, leap: Tensor, power: Tensor, may_jump: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Run HMC on `exp(power * surrogate)`, one accepted or rejected segment per momentum.
 
-        The segments are identically distributed and each is reversible, so the whole journey is
-        too, and its proposal ratio is the ratio of that density. Fresh momenta also change the
-        energy, which one long trajectory cannot, and which the tails need in order to mix.
+        The segments are identically distributed, a jump comes at both ends or at neither, and each
+        part is reversible. So the whole journey is too, and its proposal ratio is the ratio of that
+        density. Fresh momenta also change the energy, which one long trajectory cannot, and which
+        the tails need in order to mix.
         """
         position = self.shear.straighten(position)
         start = height = power[:, 0] * self._height(position)
+        if self.jumps.useful:
+            position, height = self.jumps.step(position, height, power, may_jump, self._height)
         force = self._force(position)
         for momentum in momenta.unbind(1):
             # The occasional much smaller step lets a chain leave a place where the fit is stiff.
@@ -141,6 +151,8 @@ class Dynamics(AdaptiveMetropolis):
             accepted = accept(end_height - height + _energy_released(momentum, last))
             height, accepted = end_height.where(accepted, height), accepted[:, None]
             position, force = end.where(accepted, position), end_force.where(accepted, force)
+        if self.jumps.useful:
+            position, height = self.jumps.step(position, height, power, may_jump, self._height)
         return self.shear.bend(position), start - height
 
     def _integrate(

@@ -17,6 +17,7 @@ _GOAL = 0.02
 _WASTED = 0.15
 # A correlation this small cannot be told from none.
 _FORGOTTEN = 0.1
+_MAX_MISS_TO_JUMP = 0.5
 
 
 def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
@@ -26,7 +27,8 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
         miss: The share of moves that the target rejects. The more, the less mixing is worth.
     """
     dim = kernel.mass_root.shape[1]
-    if kernel.surrogate.uses_values and dim == cloud.shape[1]:
+    whole = kernel.surrogate.uses_values and dim == cloud.shape[1]
+    if whole:
         kernel.shear.fit(cloud, kernel.surrogate._gradient)
         cloud = kernel.shear.straighten(cloud)
     kernel.mass_root[:dim] = _mass_root(kernel, cloud, dim)
@@ -34,7 +36,11 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
     kernel.leap.copy_(_step_size(kernel, starts, dim))
     most = int(_EFFORT / kernel.surrogate._cost())
     kernel.num_leaps, memory = _length(kernel, starts, dim, most)
-    needed = math.ceil(math.log(max(_GOAL, miss / 4)) / math.log(memory))
+    goal, kernel.jumps.useful = max(_GOAL, miss / 4), False
+    # A fit to draws may be flat far away, and a poor fit is best followed in short moves.
+    if whole and miss < _MAX_MISS_TO_JUMP:
+        goal /= kernel.jumps.fit(cloud, starts, kernel._height) ** 2
+    needed = math.ceil(math.log(goal) / math.log(memory))
     kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
 
 

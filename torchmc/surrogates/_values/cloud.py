@@ -16,17 +16,19 @@ def quadratic_size(dim: int) -> int:
     return size if size <= MAX_QUADRATIC else 2 * dim + 1
 
 
-def depths_below(level: float, values: Tensor, dim: int, at_least: int) -> tuple[Tensor, float]:
+def depths_below(
+    level: float, values: Tensor, dim: int, at_least: int, span: float = 0.0
+) -> tuple[Tensor, float]:
     """How far each value lies below `level`, and the unit in which that is given.
 
-    The unit is the spread of log densities in a typical set, widened until `at_least` points lie
-    within one unit. Points of zero density are infinitely deep.
+    The unit is the spread of log densities in a Gaussian's typical set, widened to `span`, and until
+    `at_least` points lie within one unit. Points of zero density are infinitely deep.
     """
     deficit = (level - values).clamp(min=0)
     # Users also mark zero density by NaN, or by a number such as -1e10.
     deficit = deficit.where(deficit < 1e6 + 100 * abs(level), math.inf)
     rank = max(1, min(at_least, int(0.9 * deficit.isfinite().sum())))
-    unit = max(2 + math.sqrt(dim), deficit.kthvalue(rank).values.item())
+    unit = max(2 + math.sqrt(dim), span, deficit.kthvalue(rank).values.item())
     return deficit / unit, unit
 
 
@@ -57,11 +59,12 @@ class Cloud:
     kept: Tensor
 
     @classmethod
-    def of(cls, raw: Tensor, values: Tensor, level: float) -> "Cloud":
+    def of(cls, raw: Tensor, values: Tensor, level: float, span: float = 0.0) -> "Cloud":
         dim = raw.shape[1]
         size = quadratic_size(dim)
         dense = size > 2 * dim + 1 and values.isfinite().sum().item() >= 1.15 * size + 4
-        depths, unit = depths_below(level, values, dim, int(1.5 * size if dense else 3 * dim) + 10)
+        fewest = int(1.5 * size if dense else 3 * dim) + 10
+        depths, unit = depths_below(level, values, dim, fewest, span)
         void, keep = raw[depths.isinf()], depths < 30
         raw, values, depths = raw[keep], values[keep] - level, depths[keep]
         # These weights treat the error of a smooth fit as growing with the square of the depth.

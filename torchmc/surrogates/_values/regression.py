@@ -114,7 +114,7 @@ class ValueRegression(Surrogate):
             self._active, self._trained_on = [], 0
         level = finite.quantile(0.75).item() if level is None else level
         with threads_for(len(points) * quadratic_size(points.shape[1]), PER_THREAD_IN_A_FIT):
-            cloud = Cloud.of(points, values, level)
+            cloud = Cloud.of(points, values, level, self._span)
             self._adopt(*self._choose(cloud, held_out(points[cloud.kept])), margin)
         return self
 
@@ -168,8 +168,8 @@ class ValueRegression(Surrogate):
         return Selection(cloud, bending, self._width, self._rank, max_centers)
 
     @property
-    def _wants_points(self) -> bool:
-        return self.error > _WORTH_TRAINING and bool({RIDGES, NEURAL} & set(self._active))
+    def _learns_fast(self) -> bool:
+        return bool({RIDGES, NEURAL} & set(self._active))
 
     def _cost(self) -> float:
         return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)

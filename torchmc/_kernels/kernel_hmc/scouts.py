@@ -1,0 +1,44 @@
+"""Proposals of warm-up that go where the fit may be too low.
+
+No proposal would go there otherwise, so the fit would never be corrected, and a chain that did get
+there would stick.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+
+class Scouts(NamedTuple):
+    """Which chains lend their proposal, and how it is made.
+
+    Attributes:
+        sent: `[C]` bool.
+        near: `[C]` bool: those that make a short move from a surprise.
+        start: `[C, D + K]`, where each trajectory begins, with any Gibbs context.
+        push: `[C, D]`, extra momentum.
+    """
+
+    sent: Tensor
+    near: Tensor
+    start: Tensor
+    push: Tensor
+
+
+def send_scouts(position: Tensor, mass_root: Tensor, surprises: Tensor, share: float) -> Scouts:
+    """Throw a `share` of the proposals far into the tail of one coordinate, or past a surprise."""
+    count, dim = len(position), mass_root.shape[1]
+    root = mass_root[:dim]
+    chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
+    axes = root[torch.randint(dim, (count,), device=root.device)]
+    push = (3 + 2 * speed) * (side - 0.5).sign() * normalize(axes, dim=1, eps=1e-300)
+    sent, near = chosen < share, torch.zeros_like(chosen, dtype=torch.bool)
+    if len(surprises) and position.shape[1] == dim:
+        near = chosen < share / 2
+        start = surprises[torch.randint(len(surprises), (count,), device=root.device)]
+        outward = torch.linalg.solve_ex(root, (start - position.mean(0)).T).result.T
+        push = (3 * speed * normalize(outward, dim=1)).where(near, push)
+        position = start.where(near, position)
+    return Scouts(sent[:, 0], near[:, 0], position, push.where(sent, 0.0))
