@@ -65,6 +65,18 @@ def test_particles_that_still_sink_down_a_funnel_are_reported():
     assert all(run.warnings for run in runs)
 
 
+def test_a_narrow_mode_that_the_particles_lose_is_found_again():
+    """Without the scouts' draws from the prior, three runs in four miss half the mass."""
+
+    def two_modes(x):
+        modes = dist.Normal(x.new_tensor([-3.0, 3.0]), x.new_tensor([1.0, 0.2]))
+        return modes.log_prob(x[..., None]).sum(1).logsumexp(1) - math.log(2)
+
+    target, truth = in_a_box(two_modes, 3, 8.0)
+    runs = [smc(target, max_evaluations=6000, seed=seed) for seed in range(3)]
+    assert all(abs(run.log_evidence - truth) < math.log(2) / 2 for run in runs)
+
+
 def test_modes_whose_shares_are_unconfirmed_are_reported():
     product = Estimate(0.0, 0.01)
     uneven = Check(Estimate(0.5, 0.5), size=7.0, mismatch=0.0, settled=True)

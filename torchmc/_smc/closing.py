@@ -71,14 +71,14 @@ class Closing(Stateful):
         self._guide[1].stored = turned_rows(earlier._guide[1].stored, turn)
         self.scouts.trail = turned_rows(earlier.scouts.trail, turn)
 
-    def begin(self, state: State, *, rounds: int, allowance: float) -> None:
-        """Open the last stage. The scouts may spend `allowance` evaluations."""
+    def begin(self, state: State, *, rounds: int, allowance: float, looks: int = 0) -> None:
+        """Open the last stage. `allowance` and `looks` are for the scouts."""
         move, adapter = self._guide
         self.open, self.levels = True, self.levels[:0]
         if self.probe is not None:
             self.rounds, adapter.history, adapter.beta = rounds, adapter.history[:0], state.beta[0]
             adapter.refit(move, state)
-        self.scouts.begin(state, move.mixtures[0], allowance)
+        self.scouts.begin(state, move.mixtures[0], allowance, looks)
 
     def scout(self, state: State, log_evidence: float) -> None:
         move, adapter = self._guide

@@ -53,7 +53,8 @@ class Population(Stateful):
         self._blank = functools.partial(bind_move, kernel, density.traits, count)
         space = density.space
         zero = torch.zeros(1, space.dim, dtype=space.dtype, device=space.device).expand(count, -1)
-        self.seams = Seams(space, State(zero, *[zero[:, 0]] * 3)) if space.circles else None
+        blank = State(zero, zero[:, 0], zero[:, 0], zero[:, 0])
+        self.seams = Seams(space, blank) if space.circles else None
         self.clear()
 
     def clear(self) -> None:

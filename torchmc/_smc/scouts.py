@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmc._learn.ascent import Ascent
 from torchmc._learn.mixture import Mixture
 from torchmc._smc.rows import as_rows, from_rows
+from torchmc._smc.start import draw_prior
 from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
@@ -17,7 +18,7 @@ _NUM_LEADS, _MOST_CLIMBERS = 24, 6
 # A climb takes about this many batches, two to an iteration, and is given up after twice as many.
 _USUAL_BATCHES = 20
 # A lead lies this many times higher than a Gaussian through the particles could explain.
-_SURPRISE = 3.0
+_SURPRISE = 2.0
 # The log of the least share of the mass for which a peak is worth draws. Its estimate is rough.
 _LEAST_MASS = -7.0
 
@@ -30,6 +31,7 @@ class Scouts(Stateful):
 
     Attributes:
         trail: `[N, D + 2]`, earlier points.
+        looks: How many batches of fresh draws from the prior are still to join them.
         leads: `[L, D + 1]`, points that await the test for a valley, and their log density.
         climbers: `[K, D + 1]`, the same for the first K `ascents`; NaN once among the particles.
         climbing: For each of them, whether it still does.
@@ -38,8 +40,9 @@ class Scouts(Stateful):
         separated: Whether the target has been seen to have separate modes.
     """
 
-    _keys = keys("trail leads climbers ascents climbing allowance batches passes separated")
+    _keys = keys("trail looks leads climbers ascents climbing allowance batches passes separated")
     trail: Tensor
+    looks: int
     leads: Tensor
     climbers: Tensor
     climbing: list[bool]
@@ -57,11 +60,11 @@ class Scouts(Stateful):
         self._ascents = ascents
         none = state.position.new_zeros(0, self.dim + 1, dtype=torch.float64)
         self._keep(trail=as_rows(state)[:0], leads=none, climbers=none, passes=none[:, 1:])
-        self._keep(climbing=[], allowance=0.0, batches=0, separated=False)
+        self._keep(looks=0, climbing=[], allowance=0.0, batches=0, separated=False)
 
     @property
     def busy(self) -> bool:
-        return len(self.leads) + len(self.passes) > 0 or any(self.climbing)
+        return self.looks + len(self.leads) + len(self.passes) > 0 or any(self.climbing)
 
     def note(self, state: State, *, every: bool = False) -> None:
         """Remember the highest of some earlier points, or `every` one."""
@@ -69,11 +72,24 @@ class Scouts(Stateful):
         values, rows = state.log_likelihood.topk(count if every else min(_KEPT_PER_STAGE, count))
         self.trail = torch.cat([self.trail, as_rows(state)[rows[values.isfinite()]]])
 
-    def begin(self, state: State, mixture: Mixture, allowance: float) -> None:
-        """Choose leads, far from the particles, which `mixture` fits, and from each other."""
-        self.allowance, self.batches, self.climbing = allowance, 0, []
-        self.leads = self.climbers = self.leads[:0]
-        self.passes, self.separated = _passes(mixture), False
+    def begin(self, state: State, mixture: Mixture, allowance: float, looks: int) -> None:
+        """Plan `looks` batches from the prior, and then at most `allowance` evaluations."""
+        self.stop()
+        self.allowance, self.looks = allowance + looks * len(state.beta), looks
+        self.batches, self.climbers, self.separated = 0, self.leads, False
+        if not looks:
+            self._choose_leads(state, mixture)
+
+    def _look(self, state: State, mixture: Mixture) -> None:
+        count = len(state.beta)
+        self.note(self.density(draw_prior(self.density.space, count), state.beta), every=True)
+        self.allowance, self.looks = self.allowance - count, self.looks - 1
+        if not self.looks:
+            self._choose_leads(state, mixture)
+
+    def _choose_leads(self, state: State, mixture: Mixture) -> None:
+        """They lie far from the particles, which `mixture` fits, and from each other."""
+        self.passes = _passes(mixture)
         self.allowance -= len(self.passes) + _NUM_LEADS
         if self.allowance < 0 or not len(self.trail):
             self.stop()
@@ -95,6 +111,9 @@ class Scouts(Stateful):
 
     def step(self, state: State, mixture: Mixture) -> None:
         """Evaluate one batch."""
+        if self.looks:
+            self._look(state, mixture)
+            return
         if not any(self.climbing):
             self._look_for_valleys(state, mixture)
             return
@@ -111,6 +130,7 @@ class Scouts(Stateful):
 
     def stop(self) -> None:
         self.leads, self.passes, self.climbing = self.leads[:0], self.passes[:0], []
+        self.looks = 0
 
     def peaks(self, log_evidence: float) -> Mixture:
         """A component for each climber that has ended apart from the particles, if it has mass."""

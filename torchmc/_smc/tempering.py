@@ -30,6 +30,9 @@ _MOST_MOVES = 500
 _PRIOR_SHARE, _CHECK_SHARE = 0.5, 0.1
 # Of what is left for the last stage, the most that the scouts may spend.
 _SCOUT_SHARE = 0.4
+# The last stage needs this many moves for its check. Half of the rest go to batches of draws from
+# the prior, up to a number beyond which more particles would serve better.
+_FEWEST_LAST_MOVES, _MOST_LOOKS = 8, 12
 # More particles for idle workers are worth having only while each can make this many moves.
 _FEWEST_MOVES = 30
 # As many stored evaluations as a mixture's fit can use without being slowed down much.
@@ -239,9 +242,21 @@ class Tempering(Run):
             self._consult_archive(state)
         population.begin_moves(state, *self._budget_moves())
         if population.closing is not None and self._in_last_stage():
-            allowance = _SCOUT_SHARE * self._left() if population.moving else 0.0
-            population.closing.begin(state, rounds=self._check_rounds(), allowance=allowance)
+            looks = self._spare_batches()
+            left = self._left() - looks * self.count
+            allowance = _SCOUT_SHARE * left if population.moving else 0.0
+            rounds = self._check_rounds()
+            population.closing.begin(state, rounds=rounds, allowance=allowance, looks=looks)
         return state
+
+    def _spare_batches(self) -> int:
+        """With moves to spare, a search for narrow modes is worth more than a sharper evidence."""
+        population = self.population
+        if self.max_evaluations is None or not population.default or not population.moving:
+            return 0
+        dearest = max(row["num_moves"] for row in population.path)
+        spare = max(0, population.plan[1] - max(_FEWEST_LAST_MOVES, 2 * dearest))
+        return min(_MOST_LOOKS, int(spare / 2))
 
     def _consult_archive(self, state: State) -> None:
         """Earlier runs' points lie mostly in the posterior, so it is the last stage that gains."""
