@@ -1,5 +1,7 @@
 """With a budget, find_map searches the prior for the highest mode."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -75,3 +77,14 @@ def test_a_budget_that_is_too_small_is_kept_and_reported(budget):
 def test_options_of_the_other_search_are_refused():
     with pytest.raises(ValueError, match="Leave out num_starts"):
         find_map(decay(curve), max_evaluations=100, num_starts=3)
+
+
+@pytest.mark.parametrize("seconds", [1, 12])
+def test_a_time_limit_is_kept_and_reported(seconds, monkeypatch):
+    simulate = counted(curve)
+    clock = SimpleNamespace(monotonic=lambda: simulate.count)
+    for module in "_run.budget", "_infer.calling", "_evaluations.calls":
+        monkeypatch.setattr(f"torchmc.{module}.time", clock)
+    mode = find_map(decay(simulate), max_seconds=seconds, seed=0)
+    assert mode.status == "max_seconds" and not mode.converged and mode.value.isfinite()
+    assert seconds <= mode.num_evaluations == simulate.count <= seconds + 1

@@ -12,6 +12,7 @@ from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.model import Model
 from torchmc._infer.search import Search
 from torchmc._learn.evaluated import Evaluated
+from torchmc._run import Budget
 from torchmc._targets.density import Density
 
 # The share of the budget that the search may take.
@@ -20,6 +21,8 @@ _SEARCH_SHARE = 0.7
 # the best. They were found with the Jacobian, which shifts them.
 _RIVAL = 3.0
 _MAX_RIVALS = 4
+# Under a time limit alone. The search ends by itself long before.
+_MOST_EVALUATIONS = 200_000
 
 
 class Summit(NamedTuple):
@@ -40,9 +43,9 @@ class _Plain(Model):
         return self.plain_log_density(Evaluated(points, value, outputs, outputs))
 
 
-def find_summit(density: Density, init: Tensor | None, limit: int, tolerance: float) -> Summit:
-    """Spend at most `limit` evaluations, and stop when under `tolerance` nats are left to gain."""
-    model = Model.of(density)
+def find_summit(density: Density, init: Tensor | None, budget: Budget, tolerance: float) -> Summit:
+    """Keep to `budget`, and stop when under `tolerance` nats are left to gain."""
+    model, limit = Model.of(density), budget.max_evaluations or _MOST_EVALUATIONS
     with ExitStack() as calls:
         evaluator = open_evaluator(model, limit, calls)
         search = Search(evaluator)
@@ -50,7 +53,9 @@ def find_summit(density: Density, init: Tensor | None, limit: int, tolerance: fl
         if init is not None:
             search.suggest(model.coordinates.points(init.double()))
         for _ in search.begin(math.ceil(_SEARCH_SHARE * limit)):
-            evaluator.collect(math.inf)
+            evaluator.collect(budget.seconds_left())
+            if not budget.seconds_left() and evaluator.num_finished:
+                break
         evaluator.drain()
         evaluator.require_mass()
         rivals, ends = _rivals(search), []
@@ -59,21 +64,26 @@ def find_summit(density: Density, init: Tensor | None, limit: int, tolerance: fl
             start = row._replace(log_density=model.plain_log_density(row))
             climber, num_steps = new_climber(plain, start, evaluator.table), 0
             climber.finish(factor, tolerance)
-            while climber.promise > tolerance and _step(climber, evaluator):
+            while climber.promise > tolerance and _step(climber, evaluator, budget):
                 num_steps += 1
             position = model.position(climber.point[None])[0]
             ends.append((position, climber.value, climber.promise <= tolerance, num_steps))
+        evaluator.drain()
     return Summit(*max(ends, key=lambda end: end[1]), evaluator.spent)
 
 
-def _step(climber: Climber, evaluator: Evaluator) -> bool:
+def _step(climber: Climber, evaluator: Evaluator, budget: Budget) -> bool:
     """Advance once; False if the budget ends first."""
+    if not budget.seconds_left():
+        return False
     asking = climber.advance()
     with suppress(StopIteration):
         ticket = evaluator.request(next(asking))
         while True:
             while ticket.answer is None:
-                evaluator.collect(math.inf)
+                if not budget.seconds_left():
+                    return False
+                evaluator.collect(budget.seconds_left())
             if ticket.skipped:
                 return False
             ticket = evaluator.request(asking.send(ticket.answer))

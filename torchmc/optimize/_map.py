@@ -13,6 +13,7 @@ from torchmc._infer.summit import find_summit
 from torchmc._mcmc.start import start_at, start_from_prior
 from torchmc._precision import coarse_priors
 from torchmc._rng import seeded
+from torchmc._run import Budget
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, as_target
 from torchmc.optimize._circles import descend_in
@@ -33,6 +34,7 @@ def find_map(
     tolerance: float | None = None,
     max_iterations: int | None = None,
     max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     seed: int | None = None,
 ) -> Optimum:
     """Find the maximum a posteriori point: the mode of `prior * likelihood`.
@@ -55,6 +57,7 @@ def find_map(
         max_iterations: as in `minimize`.
         max_evaluations: a limit on calls of the target that is never passed. It takes the place
             of `num_starts`, `method` and `max_iterations`.
+        max_seconds: a time limit, which chooses the same search. The calls under way are awaited.
         seed: makes the starts repeatable, and leaves the global random state alone.
 
     Returns:
@@ -72,13 +75,13 @@ def find_map(
             "The target is noisy, so an optimiser would chase its luckiest estimate. Draw from it "
             "with sample, and summarise the draws."
         )
-    if max_evaluations is not None:
+    if max_evaluations is not None or max_seconds is not None:
         if (num_starts, method, max_iterations) != (None, None, None):
             raise ValueError(
-                "With max_evaluations, find_map chooses its own starts and steps. Leave out "
-                "num_starts, method and max_iterations."
+                "With max_evaluations or max_seconds, find_map chooses its own starts and steps. "
+                "Leave out num_starts, method and max_iterations."
             )
-        return _within_budget(target, init, max_evaluations, tolerance, seed)
+        return _within_budget(target, init, Budget(max_evaluations, max_seconds), tolerance, seed)
     space = target._space(init)
     discrete = [name for name, site in space.sites.items() if site.discrete]
     if discrete:
@@ -121,20 +124,23 @@ def find_map(
 
 
 def _within_budget(
-    target: Target, init: Any, limit: int, tolerance: float | None, seed: int | None
+    target: Target, init: Any, budget: Budget, tolerance: float | None, seed: int | None
 ) -> Optimum:
-    limit = check_int("max_evaluations", limit)
     tolerance = _SMALLEST_GAIN if tolerance is None else check_positive("tolerance", tolerance)
-    space = searchable_space(target, "find_map with max_evaluations")
+    limit = "max_seconds" if budget.max_evaluations is None else "max_evaluations"
+    space = searchable_space(target, f"find_map with {limit}")
     start = None if init is None else space.read("init", init)
     with seeded(seed, space.device):
-        summit = find_summit(Density(target, space), start, limit, tolerance)
+        summit = find_summit(Density(target, space), start, budget, tolerance)
+    # Time may have ended the search for other modes, however well this one was climbed.
+    in_time = budget.seconds_left() > 0
+    status = "converged" if summit.converged else "max_evaluations"
     zeros = torch.zeros_like(summit.position)
     return Optimum(
         x=space.constrain(summit.position),
         value=zeros.new_tensor(-summit.value),
-        converged=zeros.new_tensor(summit.converged, dtype=torch.bool),
-        status="converged" if summit.converged else "max_evaluations",
+        converged=zeros.new_tensor(summit.converged and in_time, dtype=torch.bool),
+        status=status if in_time else "max_seconds",
         violation=zeros.sum(),
         multipliers=Multipliers(zeros[:0], zeros[:0], zeros, zeros),
         num_iterations=zeros.new_tensor(summit.num_steps, dtype=torch.long),

@@ -12,6 +12,7 @@ MESSAGES = {
     "converged": "the first-order conditions hold",
     "max_iterations": "the iteration limit came first; raise max_iterations or go on from x",
     "max_evaluations": "the budget ended first; raise max_evaluations or go on from x",
+    "max_seconds": "the time limit came first; raise max_seconds or go on from x",
     "stalled": "no step makes progress, yet the first-order conditions fail",
     "no_multipliers": "the active constraints' gradients are dependent, and no multipliers exist",
     "infeasible": "the constraints cannot be met near x, where their violation is locally least",
@@ -48,7 +49,7 @@ class Optimum:
         converged: whether `x` meets the first-order conditions, as a boolean tensor.
         status: why the run ended, or a tuple with one reason per start: `"converged"`,
             `"max_iterations"`, `"stalled"`, `"no_multipliers"`, `"infeasible"`, `"unbounded"`,
-            `"invalid_start"`, `"unpolished"` or `"max_evaluations"`.
+            `"invalid_start"`, `"unpolished"`, `"max_evaluations"` or `"max_seconds"`.
         violation: the largest violation of a constraint at `x`.
         multipliers: the `Multipliers` at `x`, which mean little unless it converged.
         num_iterations: the steps taken.
