@@ -1,9 +1,11 @@
 """Runs whose files stand for those that users hold, one folder for each format.
 
-Run this file once for each new format, before its release. Files that exist are never rewritten.
+Run this file once for each new format, before its release, with the names of the cases to write.
+Files that exist are never rewritten.
 """
 
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -41,6 +43,16 @@ class Bent(mc.Target):
 
 def noisy_bent(stop_at=None, stop=None):
     return Bent(stop_at, stop, noisy=True)
+
+
+def boxed(stop_at=None, stop=None):
+    """The same as a black box, which counts single calls and has a derived quantity."""
+    model = Bent(stop_at, stop)
+
+    def call(p):
+        return model.forward(p), {"sum": p["a"] + p["b"]}
+
+    return mc.BlackBox(call, model.prior)
 
 
 def filtered(stop_at=None, stop=None):
@@ -103,6 +115,8 @@ CASES = {
     "smc_noisy_walk": Case(mc.smc, mc.AdaptiveMetropolis, 7, PARTICLES, noisy_bent),
     "smc_kameleon": Case(mc.smc, mc.Kameleon, 12, PARTICLES),
     "smc_kernel_hmc": Case(mc.smc, mc.KernelHMC, 6, PARTICLES),
+    "smc_black_box": Case(mc.smc, default, 450, PARTICLES, boxed),
+    "smc_last_stage": Case(mc.smc, default, 22, {"max_evaluations": 2000}),
     "smc2": Case(mc.smc2, default, 45, {"num_particles": 100}, filtered),
 }
 
@@ -125,6 +139,6 @@ def write(name, case, folder):
 if __name__ == "__main__":
     folder = Path(__file__).with_name(str(VERSION))
     folder.mkdir(exist_ok=True)
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
         if not (folder / f"{name}.pt").exists():
-            write(name, case, folder)
+            write(name, CASES[name], folder)
