@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,8 @@ LAYERS = [
     "bridges",
 ]
 LAYER_OF = {part: rank for rank, parts in enumerate(LAYERS) for part in parts.split()}
+# Rooms that keep to less than their layer allows, and what they use besides layer 0.
+NARROW = {"_storage": set(), "surrogates": set(), "_evaluations": {"_storage"}}
 ONLY_IMPORTER = {"pyro": "_pyro", "gpytorch": "gp", "matplotlib": "plot"}
 ONLY_IMPORTER |= dict.fromkeys(["bilby", "cobaya", "pypesto"], "bridges")
 
@@ -50,6 +53,19 @@ def test_no_module_imports_from_a_later_layer():
         and LAYER_OF[other.split(".")[1]] > LAYER_OF[module.split(".")[1]]
     ]
     assert backwards == []
+
+
+def test_narrow_rooms_use_only_what_they_may():
+    for module, others in IMPORTS.items():
+        if (room := module.split(".")[1]) in NARROW:
+            used = {other.split(".")[1] for other in others if other.startswith("torchmc.")}
+            assert {part for part in used if LAYER_OF[part]} <= NARROW[room] | {room}, module
+
+
+def test_the_guide_puts_each_room_in_its_layer():
+    rows = re.findall(r"^\| (\d) \|(.*?)\|", (ROOT / "docs/contributing.md").read_text(), re.M)
+    shown = {room: int(rank) for rank, cell in rows if int(rank) for room in cell.split("`")[1::2]}
+    assert shown == {room: rank for room, rank in LAYER_OF.items() if rank}
 
 
 def test_parts_import_each_other_in_no_cycle():
