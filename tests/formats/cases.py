@@ -109,7 +109,7 @@ CASES = {
     "mala": Case(mc.sample, mc.MALA, 40, LONG),
     "gibbs": Case(mc.sample, gibbs, 80, LONG),
     "kameleon": Case(mc.sample, mc.Kameleon, 50, LONG),
-    "journal": Case(mc.sample, mc.RandomWalk, 120, {**LONG, "num_chains": 32}),
+    "journal": Case(mc.sample, mc.RandomWalk, 140, {**LONG, "num_chains": 32}),
     "smc": Case(mc.smc, default, 7, PARTICLES),
     "smc_finished": Case(mc.smc, default, None, {"max_evaluations": 2000}),
     "smc_noisy_walk": Case(mc.smc, mc.AdaptiveMetropolis, 7, PARTICLES, noisy_bent),

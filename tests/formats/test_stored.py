@@ -10,6 +10,7 @@ from runs.models import assert_mean
 from smc.problems import autoregression_answers
 
 import torchmc as mc
+from torchmc._storage.files import VERSION
 
 STORED = sorted(Path(__file__).parent.glob("*/*.pt"))
 
@@ -68,3 +69,7 @@ def test_a_stored_run_resumes_to_the_right_answer(file, tmp_path):
     assert abs(new.log_evidence - evidence) < 4 * new.log_evidence_error < 1.2
     for draws, mean in zip(new.samples.values(), means, strict=True):
         assert abs(draws.mean() - mean) < 4 * draws.std() / (new.ess / 2) ** 0.5
+
+
+def test_the_present_format_is_stored():
+    assert str(VERSION) in {file.parent.name for file in STORED}
