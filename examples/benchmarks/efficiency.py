@@ -1,6 +1,7 @@
 """Effective draws per evaluation and per second: the defaults beside emcee and pints.
 
-Every sampler gets the same NumPy function, start and budget, and is charged for its warm-up.
+Every sampler gets the same NumPy function, start and budget, and is charged for its warm-up. Its
+draws are checked against exact ones, or against importance sampling where there are none.
 """
 
 import argparse
@@ -12,36 +13,80 @@ from functools import partial
 
 import numpy as np
 import torch
-from scipy import signal, special
+from scipy import signal, special, stats
 from scipy.integrate import odeint
 
 import torchmc as mc
+
+LEVELS = np.array([0.05, 0.5, 0.95])
+# A right answer has a quantile this many standard errors off in under one run in a thousand.
+MAX_Z = 4.5
+NUM_EXACT, NUM_WEIGHTED = 100_000, 10_000
 
 
 @dataclass
 class Problem:
     log_density: Callable[[np.ndarray], float]
     start: np.ndarray
-    budget: int = 20_000
+    budget: int = 10_000
     noisy: bool = False
     # How far the peers' first points are scattered; torchmc is not told.
     scatter: float = 0.1
+    exact: np.ndarray | None = None
 
 
 def normal(value, mean, sd):
     return float(np.sum(-0.5 * ((value - mean) / sd) ** 2 - np.log(sd)))
 
 
-def banana(twist):
-    def log_density(x):
-        return -0.5 * (x[0] ** 2 / 100 + (x[1] - twist * (x[0] ** 2 - 100)) ** 2 + x[2:] @ x[2:])
+def banana(twist=0.03, noise=0.0):
+    """Its log density is a quartic, which the default surrogate can fit exactly."""
+    rng = np.random.default_rng(0)
 
-    return Problem(log_density, np.zeros(8))
+    def log_density(x):
+        value = -0.5 * (x[0] ** 2 / 100 + (x[1] - twist * (x[0] ** 2 - 100)) ** 2 + x[2:] @ x[2:])
+        return value + rng.normal(-(noise**2) / 2, noise) if noise else value
+
+    exact = rng.standard_normal((NUM_EXACT, 8)) * np.r_[10, np.ones(7)]
+    exact[:, 1] += twist * (exact[:, 0] ** 2 - 100)
+    return Problem(log_density, np.zeros(8), noisy=noise > 0, exact=exact)
+
+
+def skewed_banana():
+    """A hyperbola for a ridge, with skew across it, which no term of the surrogate fits exactly."""
+
+    def log_density(x):
+        across = x[1] - np.hypot(x[0], 5)
+        return 3 * across - np.exp(across) - 0.5 * (x[0] ** 2 / 100 + x[2:] @ x[2:])
+
+    rng = np.random.default_rng(0)
+    exact = rng.standard_normal((NUM_EXACT, 8)) * np.r_[10, np.ones(7)]
+    exact[:, 1] = np.log(rng.gamma(3, size=NUM_EXACT)) + np.hypot(exact[:, 0], 5)
+    return Problem(log_density, np.r_[0.0, 5, np.zeros(6)], exact=exact)
 
 
 def gaussian(dim, budget):
-    precision = np.linalg.inv(mc.toys.Gaussian(dim).covariance.double().numpy())
-    return Problem(lambda x: -0.5 * x @ precision @ x, np.ones(dim), budget)
+    covariance = mc.toys.Gaussian(dim).covariance.double().numpy()
+    precision = np.linalg.inv(covariance)
+    exact = np.random.default_rng(0).multivariate_normal(np.zeros(dim), covariance, NUM_EXACT)
+    return Problem(lambda x: -0.5 * x @ precision @ x, np.ones(dim), budget, exact=exact)
+
+
+def rotated_skew(dim=15):
+    """Logs of Gamma(2) variables, turned so that no skewed direction is an axis."""
+    rng = np.random.default_rng(0)
+    rotation = np.linalg.qr(rng.standard_normal((dim, dim)))[0]
+
+    def log_density(x):
+        return np.sum(2 * (x @ rotation) - np.exp(x @ rotation))
+
+    exact = np.log(rng.gamma(2, size=(NUM_EXACT, dim))) @ rotation.T
+    return Problem(log_density, np.zeros(dim), exact=exact)
+
+
+def cauchy():
+    exact = np.random.default_rng(0).standard_cauchy((NUM_EXACT, 2))
+    return Problem(lambda x: -np.log1p(x**2).sum(), np.zeros(2), exact=exact)
 
 
 def lotka_volterra():
@@ -99,7 +144,15 @@ def eight_schools():
         prior = normal(offsets, 0, 1) + normal(mean, 0, 5) + x[9] - np.log1p(spread**2 / 25)
         return prior + normal(effects, mean + spread * offsets, errors)
 
-    return Problem(log_density, np.zeros(10))
+    rng = np.random.default_rng(0)
+    spread = abs(5 * rng.standard_cauchy((10 * NUM_EXACT, 1)))
+    mean, total = rng.normal(0, 5, spread.shape), np.hypot(errors, spread)
+    # The prior's draws of the mean and spread, kept by rejection; the offsets are then Gaussian.
+    fit = np.sum(-0.5 * ((effects - mean) / total) ** 2 - np.log(total), 1)
+    kept = np.log(rng.random(len(fit))) < fit - fit.max()
+    spread, mean, total = spread[kept], mean[kept], total[kept]
+    offsets = rng.normal(spread * (effects - mean) / total**2, errors / total)
+    return Problem(log_density, np.zeros(10), exact=np.c_[offsets, mean, np.log(spread)])
 
 
 def trend():
@@ -126,16 +179,20 @@ def glass():
 
 
 PROBLEMS = {
-    "banana": partial(banana, 0.03),
-    "banana-strong": partial(banana, 0.1),
-    "gaussian-30": partial(gaussian, 30, 20_000),
-    "gaussian-100": partial(gaussian, 100, 100_000),
     "lotka-volterra": lotka_volterra,
     "garch": garch,
     "eight-schools": eight_schools,
     "trend": trend,
-    "glass": glass,
+    "trend-short": lambda: replace(trend(), budget=1000),
+    "skewed-banana": skewed_banana,
+    "rotated-skew": rotated_skew,
+    "noisy-banana": partial(banana, noise=1.0),
+    "cauchy": cauchy,
+    "banana": banana,
+    "gaussian-30": partial(gaussian, 30, 10_000),
 }
+# These take many minutes, and run only when named.
+SLOW = {"gaussian-100": partial(gaussian, 100, 100_000), "glass": glass}
 
 
 def run_torchmc(problem, seed):
@@ -174,39 +231,69 @@ def run_pints(problem, seed):
     return np.array(draws)[None, problem.budget // 4 :]
 
 
-def measure(sampler, problem, seed):
-    """The worst parameter's ESS per 1,000 evaluations and per second."""
+def reference(problem, draws, count):
+    """Weighted points from the true posterior. `draws` only shape a wide importance proposal."""
+    if problem.exact is not None:
+        return problem.exact, np.full(len(problem.exact), 1 / len(problem.exact))
+    draws = draws.reshape(-1, draws.shape[-1])
+    root, standard = np.linalg.cholesky(np.cov(draws.T)), np.zeros(draws.shape[1])
+    proposal = stats.multivariate_t(standard, df=4, seed=0)
+    white = proposal.rvs(count)
+    points = draws.mean(0) + white @ root.T
+    values = np.nan_to_num([problem.log_density(x) for x in points], nan=-np.inf, neginf=-np.inf)
+    return points, special.softmax(values - proposal.logpdf(white))
+
+
+def judge(draws, points, weights):
+    """The worst parameter's ESS, and whether every parameter's quantiles are right."""
+    sizes = np.minimum(*[mc.diagnostics.ess(draws, kind=k).numpy() for k in ("bulk", "tail")])
+    sizes = np.nan_to_num(sizes, nan=1.0)
+    quantiles = np.quantile(points, LEVELS, axis=0, weights=weights, method="inverted_cdf").T
+    masses = (draws[..., None] < quantiles).mean((0, 1))
+    variances = LEVELS * (1 - LEVELS) * (1 / sizes[:, None] + weights @ weights)
+    return sizes.min(), (abs(masses - LEVELS) < MAX_Z * np.sqrt(variances)).all()
+
+
+def timed(sampler, problem, seed):
     torch.manual_seed(seed)
-    began = time.perf_counter()
-    draws = sampler(problem, seed)
-    seconds = time.perf_counter() - began
-    ess = min(mc.diagnostics.ess(draws, kind=kind).min().item() for kind in ("bulk", "tail"))
-    return 1000 * ess / problem.budget, ess / seconds
+    began = time.process_time()
+    return sampler(problem, seed), time.process_time() - began
+
+
+def row(problem, samplers, seeds):
+    """Medians and ranges over `seeds`. A run whose quantiles are wrong scores 0."""
+    runs = [[timed(sampler, problem, seed) for seed in seeds] for sampler in samplers]
+    truth = reference(problem, runs[0][0][0], min(NUM_WEIGHTED, problem.budget))
+    sizes = np.array([[np.prod(judge(draws, *truth)) for draws, _ in each] for each in runs])
+    seconds = np.array([[taken for _, taken in each] for each in runs])
+    scores = 1000 * sizes / problem.budget
+    ours, *others = np.median([scores, sizes / seconds], axis=2).T
+    cells = [f"{ours[0]:.0f} ({scores[0].min():.0f} to {scores[0].max():.0f})"]
+    cells += [f"{other[0]:.1f}" for other in others]
+    if others:
+        cells += [f"{ratio:,.1f}x" for ratio in ours / np.max(others, axis=0)]
+    return [len(problem.start), *cells, ", ".join(map(str, (sizes == 0).sum(1)))]
 
 
 def main():
+    known = PROBLEMS | SLOW
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", nargs="*", help=f"any of {', '.join(PROBLEMS)}")
+    parser.add_argument("problems", nargs="*", help=f"any of {', '.join(known)}")
     parser.add_argument("--seeds", type=int, default=3, help="report the median of this many")
     parser.add_argument("--quick", action="store_true", help="small budgets, and no peers")
     options = parser.parse_args()
-    if unknown := set(options.problems) - set(PROBLEMS):
+    if unknown := set(options.problems) - set(known):
         parser.error(f"unknown problems: {', '.join(unknown)}")
     warnings.simplefilter("ignore")
-    peers = [] if options.quick else [run_emcee, run_pints]
-    print("| Problem | Parameters | torchmc | emcee | pints | Per evaluation | Per second |")
-    print("|---|---|---|---|---|---|---|")
+    samplers = [run_torchmc] if options.quick else [run_torchmc, run_emcee, run_pints]
+    for sampler in samplers:  # so that no timed run pays for an import
+        sampler(replace(trend(), budget=200), 0)
+    print("| Problem | D | torchmc | emcee | pints | Per evaluation | Per second | Wrong runs |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in options.problems or (["garch", "trend"] if options.quick else PROBLEMS):
-        problem = replace(PROBLEMS[name](), **({"budget": 600} if options.quick else {}))
-        seeds = range(1 if options.quick else options.seeds)
-        ours, *others = [
-            np.median([measure(sampler, problem, seed) for seed in seeds], axis=0)
-            for sampler in [run_torchmc, *peers]
-        ]
-        cells = [name, len(problem.start), f"{ours[0]:.0f}", *[f"{x[0]:.1f}" for x in others]]
-        if others:
-            cells += [f"{ratio:,.0f}x" for ratio in ours / np.nanmax(others, axis=0)]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        problem = replace(known[name](), **({"budget": 600} if options.quick else {}))
+        cells = row(problem, samplers, range(1 if options.quick else options.seeds))
+        print("|", " | ".join(map(str, [name, *cells])), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ def slope_of(function, points):
 
 
 def fit(function, points):
-    return ValueRegression().fit(points, function(points))
+    surrogate = ValueRegression()
+    surrogate._noise = math.inf  # the trained terms have tests of their own
+    return surrogate.fit(points, function(points))
 
 
 def behind_a_wall(x):

@@ -62,6 +62,7 @@ class EmulatedPosterior(Surrogate):
         # As a submodule the simulator would be saved with the tuning.
         vars(self)["simulator"] = simulator
         self.space, self.walls, self.guide = space, Walls(), ValueRegression()
+        self.guide._noise = _GUIDE_ERROR  # a better guide is not worth training for
         self.slow = torch.tensor(slow_columns(simulator, space), device=space.device)
         empty = torch.empty(0, dtype=torch.float64, device=space.device)
         self._keep(table=empty, **dict.fromkeys(_PARTS.split(), empty))

@@ -14,7 +14,7 @@ from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._stateful import Stateful, keys
 
-_NUM_CANDIDATES = 12
+_NUM_CANDIDATES = 16
 # Student's t, with tails as heavy as the surrogate's own. It is even, for `_candidates`.
 _DEGREES = 4
 # Its scale, in standard deviations of typical points.
@@ -69,7 +69,7 @@ class Jumps(Stateful):
         allowed: Tensor,
         height: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
-        """Move the `allowed` chains on `exp(power * height)`, whose log at `position` is `level`."""
+        """Move the `allowed` chains on `exp(power * height)`, whose log is now `level`."""
         end, end_level, log_ratio = self._propose(position, level, power, height)
         moved = accept(log_ratio) & allowed
         return end.where(moved[:, None], position), end_level.where(moved, level)

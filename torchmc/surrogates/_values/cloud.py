@@ -21,7 +21,7 @@ def depths_below(
 ) -> tuple[Tensor, float]:
     """How far each value lies below `level`, and the unit in which that is given.
 
-    The unit is the spread of log densities in a Gaussian's typical set, widened to `span`, and until
+    The unit is the spread of a Gaussian's typical log densities, widened to `span`, and until
     `at_least` points lie within one unit. Points of zero density are infinitely deep.
     """
     deficit = (level - values).clamp(min=0)

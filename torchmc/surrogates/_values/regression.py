@@ -23,6 +23,8 @@ _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
 # Training takes seconds. It is tried only on an error above this many nats, beyond any noise,
 _WORTH_TRAINING = 0.08
+# or on a smaller one once there are so many points that the run must be a long one,
+_WORTH_REFINING, _MANY_POINTS = 0.02, 1200
 # and where it has failed, not again until there are this many times as many points.
 _RETRY_GROWTH = 1.8
 # What files call each kind of term.
@@ -124,7 +126,8 @@ class ValueRegression(Surrogate):
         kinds = [kind for kind in possible if kind in self._active]
         selection = self._selection(cloud, 0 if kinds else self.max_centers)
         model = selection.run()
-        wanting = (self.error if kinds else model.error) > _WORTH_TRAINING + self._noise
+        tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
+        wanting = (self.error if kinds else model.error) > tolerable + self._noise
         if wanting and possible and count >= _RETRY_GROWTH * self._trained_on:
             kinds, self._trained_on = possible, count
         if kinds:

@@ -1,0 +1,71 @@
+"""Jumps and scouts, which get chains into the tails and out again."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+import torchmc as mc
+from torchmc._kernels.kernel_hmc.jumps import Jumps
+from torchmc._kernels.kernel_hmc.scouts import send_scouts
+from torchmc._learn.learner import Learner
+
+
+def skewed(x):
+    return (2 * x - x.exp()).sum(1)
+
+
+@pytest.mark.parametrize("power", [1.0, 0.4])
+def test_ill_shaped_jumps_leave_a_power_of_the_density_invariant(power):
+    exact = torch.distributions.Gamma(2 * power, power).sample((8000, 3)).double().log()
+    jumps, allowed = Jumps(exact), torch.arange(len(exact)) > 0
+    cloud = 1 + 0.7 * torch.randn_like(exact)
+    jumps.fit(cloud, cloud[:64], skewed)
+    position, level, powers = exact, power * skewed(exact), torch.full_like(exact[:, :1], power)
+    for _ in range(5):
+        position, level = jumps.step(position, level, powers, allowed, skewed)
+    moved = (position != exact).any(1)
+    assert moved.double().mean() > 0.5 and not moved[0]
+    torch.testing.assert_close(level, power * skewed(position))
+    law = stats.gamma(2 * power, scale=1 / power)
+    assert stats.kstest(position.exp().flatten(), law.cdf).pvalue > 1e-4
+
+
+def state_of(points, function):
+    values = function(points)
+    return mc.State(points, torch.zeros_like(values), values, torch.ones_like(values))
+
+
+def learner_after(points, function):
+    """A learner that has been fitted to `points` until it is calm."""
+    state = state_of(points, function)
+    learner = Learner(mc.surrogates.ValueRegression(max_centers=1), state, 8, frozen=False)
+    learner.visited.append(state)
+    for _ in range(4):
+        learner.advance(state, 0.0, final=False)
+    return learner
+
+
+def test_scouts_go_back_to_where_the_fit_proved_too_low():
+    learner = learner_after(torch.randn(300, 8).double(), lambda x: -x.square().sum(1) / 2)
+    fresh = torch.randn(200, 8).double()
+    fresh[0] = 0.5
+    bump = 2.0 * (torch.arange(200) == 0)
+    learner.evaluated.append(state_of(fresh, lambda x: bump - x.square().sum(1) / 2))
+    learner.test(torch.ones(()), 0.0)
+    assert torch.equal(learner.surprises, fresh[:1])
+    assert learner.stickiness == pytest.approx(math.exp(4) / 200, rel=0.01)
+    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, 0.5)
+    assert scouts.near.any() and (scouts.start[scouts.near] == 0.5).all()
+    assert torch.equal(scouts.start[~scouts.near], fresh[~scouts.near])
+    assert not scouts.push[~scouts.sent].any()
+
+
+def test_the_fit_reaches_as_deep_as_a_funnels_draws():
+    funnel = mc.toys.Funnel(8).double()
+    draws = funnel.sample(700)
+    values = funnel(draws)
+    depth = (values.median() - values.quantile(0.025)).item()
+    assert depth > 2 * (2 + math.sqrt(8))
+    assert learner_after(draws, funnel).span == pytest.approx(depth, rel=0.3)
