@@ -5,6 +5,7 @@ validation:
   omitted_files: warn
 nav:
   - Home: index.md
+  - From the prior: infer.md
   - Defining targets: targets.md
   - Priors: priors.md
   - Runs and results: results.md

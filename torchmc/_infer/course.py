@@ -12,6 +12,7 @@ from torchmc._infer.estimate import Estimate, Verdict, judge
 from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.search import FEWEST_CLIMBS, Peak, Search
 from torchmc._learn.atlas import Atlas
+from torchmc._learn.covariance import cholesky_or
 from torchmc._learn.mixture import Mixture
 from torchmc._learn.outposts import outposts
 from torchmc._learn.patch import Patch
@@ -28,6 +29,8 @@ _MAX_REGIONS = 48
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
+# Climbs after which a mode that was found only once is left at that, with a warning.
+_MOST_CLIMBS = 150
 # A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
 # it must pass one more in which it does not.
 _ROUNDS_PER_DOUBT, _MOST_DOUBTS = 5, 3
@@ -41,7 +44,8 @@ class Course:
         learned: How many evaluations have gone into the last fit.
         path: For each look at a check, the evaluations spent, the error and the log evidence.
         num_searched: How many rows of the table the first search left.
-        num_grown: How many rounds have shown signs of mass beyond the regions.
+        num_examined: How many regions were known when the search last looked again.
+        num_grown: How many rounds have found mass on new ground.
         restless: How many rounds must still pass without such signs.
         distances: For each round, its `learned` and the total variation that was measured.
     """
@@ -58,7 +62,7 @@ class Course:
         self.path: list[tuple[int, float, float]] = []
         self.distances: list[tuple[int, float]] = []
         self.num_mapped, self.level = 0, -math.inf
-        self.num_searched = self.num_grown = self.restless = 0
+        self.num_searched = self.num_examined = self.num_grown = self.restless = 0
         self._fit_seconds = 1.0
 
     def flow(self) -> Iterator[None]:
@@ -72,18 +76,39 @@ class Course:
             self._map_new_peaks()
             if self.answer is None:
                 yield from self._learn()
-            if (
-                self.answer is None
-                or not self.missing_share()
-                or evaluator.left < search.climb_cost
-            ):
+            if self.answer is None or evaluator.left < search.climb_cost:
                 return
             self.doing, before = "searching", search.num_climbs
-            yield from search.run(evaluator.spent + 0.8 * evaluator.left, more=2)
-            if search.num_climbs == before or search.num_climbs > 60 + 12 * len(search.major):
+            limit = evaluator.spent + 0.8 * evaluator.left
+            if not self.missing_share():
+                if not (shapes := self._unexamined(self.answer)):
+                    return
+                yield from search.look_again(shapes, limit)
+                self.num_examined = len(shapes)
+                continue
+            yield from search.run(limit, more=2)
+            if search.num_climbs == before or search.num_climbs > _MOST_CLIMBS + 12 * len(
+                search.major
+            ):
                 self._map_new_peaks()
                 if self.answer is not None:
                     return
+
+    def _unexamined(self, answer: Answer) -> list[Peak]:
+        """The regions as Gaussians, if no search has yet looked for what they leave unexplained."""
+        model, draws, shapes = self.model, answer.draws, []
+        for index, patch in enumerate(answer.check.atlas.patches):
+            weights = draws.weights * (draws.owner == index)
+            if weights.sum() > self.tolerance:
+                points = model.coordinates.near(draws.points, patch.origin)
+                centre = weights @ points / weights.sum()
+                covariance = torch.atleast_2d(points.T.cov(correction=0, aweights=weights))
+                factor = cholesky_or(covariance, patch.mixture.factors[0])
+                mean = weights @ draws.log_density.nan_to_num(0.0, 0.0, 0.0) / weights.sum()
+                shapes.append(Peak(centre, mean.item() + model.dim / 2, factor))
+        # Round a simulator's only mode, two more climbs would be a third of the whole cost.
+        fewest = max(self.num_examined, int(model.has_outputs))
+        return shapes if len(shapes) > fewest and not model.noisy else []
 
     def _map_new_peaks(self) -> None:
         """Give a region to each peak that may matter and has none."""
@@ -156,7 +181,7 @@ class Course:
             yield
             self.learned += self.check.asked
             if verdict is not None and verdict.unseen > self.tolerance / 2:
-                self.num_grown += 1
+                self.num_grown += self.atlas.growth > self.tolerance / 3
                 self.restless = min(self.num_grown // _ROUNDS_PER_DOUBT, _MOST_DOUBTS)
             else:
                 self.restless -= 1

@@ -17,7 +17,7 @@ _BEST_ROWS = 200
 # Draws that are linked to their nearest neighbours, unless the way there dips by `_VALLEY` nats.
 _NODES, _NEIGHBOURS, _VALLEY = 500, 12, 2.5
 # The lowest draws are left out, since one of them on a valley's floor would link both sides.
-_LOWEST = 0.05
+_LOWEST = 0.15
 # Fewer draws than this round a peak are a bump in the tail of another mode.
 _FEWEST_NODES = 5
 

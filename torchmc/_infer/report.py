@@ -129,7 +129,7 @@ def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
     if result.converged:
         return
     evaluator, search, missing = course.evaluator, course.search, course.missing_share()
-    remedy = "Go on" if evaluator.left else "Raise max_evaluations"
+    remedy = "Let it go on" if evaluator.left else "Raise max_evaluations"
     remedy += ": with the same checkpoint or archive, nothing is paid twice."
     if course.answer is None:
         cause = "no fresh evaluation has checked these draws, so they may be far from the posterior"

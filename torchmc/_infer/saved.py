@@ -124,6 +124,7 @@ def pack_course(course: Course) -> dict[str, Any]:
         "learned": course.learned,
         "level": course.level,
         "num_searched": course.num_searched,
+        "num_examined": course.num_examined,
         "num_grown": course.num_grown,
         "restless": course.restless,
         "path": list(course.path),
@@ -138,5 +139,6 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.previous = _unpack_check(course, saved["previous"])
     course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
     course.level, course.num_searched = saved["level"], saved["num_searched"]
+    course.num_examined = saved["num_examined"]
     course.num_grown, course.restless = saved["num_grown"], saved["restless"]
     course.path, course.distances = list(saved["path"]), list(saved["distances"])

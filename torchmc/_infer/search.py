@@ -24,6 +24,8 @@ _PROBES = 0.41, 0.73
 _SPAN = 0.9
 # Once there is a start, the prior is drawn from at most this many times as often as is usual.
 _MOST_DRAWS = 30
+# A second look draws this many times as many starts, and climbs so often for one mode or several.
+_SECOND_DRAWS, _SECOND_CLIMBS = 3, (2, 8)
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Search:
         self.tried = self.model.coordinates.centre.new_zeros(0, self.model.dim)
         self.starts: Evaluated | None = None
         self._climbs: list[_Climb] = []
+        self._shapes: list[Peak] = []
         self._awaited: list[Ticket] = []
         self._launched = self.num_drawn = 0
         slow = len(self.model.slow)
@@ -206,6 +209,18 @@ class Search:
                 self._found(climb.climber)
         self._climbs.clear()
 
+    def look_again(self, shapes: list[Peak], limit: float) -> Iterator[None]:
+        """Climb from the starts that lie highest above the measured `shapes` of the known modes.
+
+        Where there are several modes there are often more, so the prior is drawn from again.
+        """
+        several = len(shapes) > 1
+        if several:
+            yield from self.draw(_SECOND_DRAWS * self.first_draws, limit)
+        self._shapes = shapes
+        yield from self.run(limit, more=_SECOND_CLIMBS[several])
+        self._shapes = []
+
     def _is_barren(self) -> bool:
         few = self.starts is None or len(self.starts.points) < FEWEST_CLIMBS
         return few and self.num_drawn > 2 * _MOST_DRAWS * self.first_draws
@@ -253,15 +268,25 @@ class Search:
         if not free.any() or free.sum() < min(len(self.tried), 2 * len(free) // 3):
             return None
         scores = values
-        if self.peaks and self._launched % 2:
+        if self.peaks and (self._launched % 2 or self._shapes):
             # A point that is far higher than the known peaks predict lies on another's slope.
-            top = max(peak.value for peak in self.peaks)
-            ratios = [
-                ((peak.value - values).clamp(min=0) + 1) / (self._distance(peak, points) + 1)
-                for peak in self.major
-            ]
-            scores = -torch.stack(ratios).amax(0) * (top - values + self.model.dim).abs().sqrt()
+            scores = self._oddness(self.starts)
         return self.starts.take(scores.masked_fill(~free, -math.inf).argmax()[None])
+
+    def _oddness(self, starts: Evaluated) -> Tensor:
+        """`[N]`, the higher the less each start has fallen for its distance from the peaks."""
+        model, peaks = self.model, self._shapes or self.major
+        tops = starts._replace(
+            points=torch.stack([peak.point for peak in peaks]),
+            log_density=starts.points.new_tensor([peak.value for peak in peaks]),
+        )
+        drops = (model.plain_log_density(tops)[:, None] - model.plain_log_density(starts)).relu()
+        offsets = torch.stack([model.coordinates.offsets(starts.points, p.point) for p in peaks])
+        factors = torch.stack([peak.factor for peak in peaks])
+        distances = torch.linalg.solve(factors, offsets.mT).square().sum(1)
+        ratios = ((drops + 1) / (distances + 1)).amax(0).nan_to_num(1e100, 1e100)
+        # In turn, a start must be high as well.
+        return -ratios * ((drops.amax(0) + model.dim).sqrt() if self._launched % 2 else 1.0)
 
     def _distance(self, peak: Peak, points: Tensor) -> Tensor:
         """Squared, in the peak's own units."""

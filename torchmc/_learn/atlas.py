@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchmc._learn.coordinates import TURN
+from torchmc._learn.cover import fit_cover, remoteness
 from torchmc._learn.evaluated import Evaluated
-from torchmc._learn.mixture import Mixture, fit_mixture, make_cloud, refit_mixture, score_mixture
+from torchmc._learn.mixture import Mixture, make_cloud
 from torchmc._learn.patch import Patch, Scorer
 from torchmc._weights import systematic
 
@@ -19,7 +20,7 @@ _EFFORT = 0.5
 _NEGLIGIBLE, _GRACE = 7.5, 3
 # Two regions are one if the smaller has this share of its mass where the larger could have drawn
 # it, and their surrogates agree there within these nats. Otherwise each is easier to learn alone.
-_OVERLAP, _AGREEMENT, _COMPARED = 0.12, 0.7, 100
+_OVERLAP, _AGREEMENT, _COMPARED = 0.25, 0.7, 100
 # No weight counts for more than this many times the mean. That limits how far a region moves at
 # once, and what a peak that the surrogate has invented can do.
 _CAP = 40.0
@@ -28,15 +29,12 @@ _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
 _NEW_GROUND, _KNOWN = 3.0, 0.75
 _MAX_MOVES = 4
-# A fresh mixture has fewer components, and is taken if it is at most this many nats worse.
-_SIMPLER = 0.02
 # An evaluation whose weight would be within these nats above the mean lies just past the edge.
-_FORGOTTEN = 4.0, 12.0
+_FORGOTTEN, _FEW_REGIONS = (4.0, 12.0), 2
 # Components of a region with all the mass, and with next to none.
 _MAX_COMPONENTS, _FEWEST_COMPONENTS = 40, 4
 # A region with under this share of the mass gets few new rows, and is fitted once in some rounds.
 _MINOR, _MINOR_ROUNDS = 0.01, 3
-_THINNEST_TAIL = 2e-3
 
 
 class Pool(NamedTuple):
@@ -87,17 +85,6 @@ def widening(pool: Pool) -> float:
             break
         power = trial
     return power
-
-
-def _remoteness(points: Tensor, weights: Tensor) -> Tensor:
-    """`[N]`, log weights that spread the draws evenly over the log of each tail probability.
-
-    A surrogate's valley ends where its rows do. Only evaluations at that end show if it goes on.
-    """
-    order = points.argsort(0)
-    below = torch.empty_like(points).scatter_(0, order, weights[order].cumsum(0))
-    tails = torch.minimum(below, 1 - below + weights[:, None]).clamp(min=_THINNEST_TAIL)
-    return tails.pow(-2).sum(1).log() / 2
 
 
 @dataclass(frozen=True)
@@ -217,6 +204,8 @@ class Atlas:
 
     def _forgotten(self, table: Evaluated) -> Tensor:
         """In random order, the points with a high density that the proposal does not reach."""
+        if len(self.patches) > _FEW_REGIONS:  # then they are the peaks of dropped ones
+            return table.points[:0]
         log_joint = self.log_joint(table.points)
         floors = table.points.new_tensor([patch.floor for patch in self.patches])
         excess = table.log_density - log_joint.logsumexp(0) - self.log_masses.logsumexp(0)
@@ -246,7 +235,7 @@ class Atlas:
         mean = plain.exp().to(torch.complex128) @ torch.polar(torch.ones_like(angles), angles)
         origin = torch.where(mean.abs() > 0.2, mean.angle() * (TURN / (2 * math.pi)), patch.origin)
         points = self.model.coordinates.near(pool.points, origin)
-        ends = capped(plain + _remoteness(points, plain.exp()), 2 * ratio).log_softmax(0)
+        ends = capped(plain + remoteness(points, plain.exp()), 2 * ratio).log_softmax(0)
         target = torch.stack([plain, wide + 0.5, frontier, ends]).logsumexp(0)
         ordered, order = pool.log_density.sort()
         floor = ordered[(wide[order].exp().cumsum(0) > 0.03).byte().argmax()].item()
@@ -260,11 +249,8 @@ class Atlas:
         last = patch.mixture._replace(
             centres=self.model.coordinates.near(patch.mixture.centres, origin)
         )
-        mixture = refit_mixture(last, clouds[0], clouds[1], limit)
-        if afresh and limit > _FEWEST_COMPONENTS:
-            fresh = fit_mixture(clouds[0], clouds[1], last.factors[0], limit)
-            if score_mixture(fresh, clouds[1]) > score_mixture(mixture, clouds[1]) - _SIMPLER:
-                mixture = fresh
+        afresh &= limit > _FEWEST_COMPONENTS
+        mixture = fit_cover(last, clouds[0], clouds[1], limit, afresh=afresh)
         return replace(patch, mixture=mixture, origin=origin, log_mass=log_mass, floor=floor)
 
     def _overlaps(self, pool: Pool) -> list[tuple[int, int]]:

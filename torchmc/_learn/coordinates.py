@@ -48,6 +48,12 @@ class Coordinates(NamedTuple):
         """The same points, moved by whole turns to within half a turn of `origin`."""
         return points - self.periodic * TURN * ((points - origin) / TURN).round()
 
+    def offsets(self, points: Tensor, origin: Tensor) -> Tensor:
+        """From `origin` to `points`, along lines that are straight where the prior is flat."""
+        shares, share = ((self.centre + self.scale * part).sigmoid() for part in (points, origin))
+        straight = (shares - share) / (self.scale * share * (1 - share)).clamp(min=1e-12)
+        return torch.where(self.flat, straight, self.near(points, origin) - origin)
+
     def features(self, points: Tensor, columns: Tensor) -> Tensor:
         """The `columns` of `points` as a model is likely to be smooth in them.
 

@@ -34,7 +34,9 @@ def fit_doubt(anchors: Tensor, losses: Tensor, weights: Tensor) -> Doubt | None:
     valid = logs.isfinite().all(0)
     if valid.sum() < 3:
         return None
-    logs, weights = logs[:, valid], weights[valid] / weights[valid].sum()
+    # The loneliest rows say most about places where there is none.
+    logs, weights = logs[:, valid], weights[valid] * gaps[valid].square()
+    weights = weights / weights.sum()
     mean = logs @ weights
     x, y = logs - mean[:, None]
     power = ((weights @ (x * y)) / (weights @ x.square() + 1e-12)).clamp(*_POWERS)

@@ -137,7 +137,9 @@ def fit_local(
                 for sign in (0, 1, -1)
             )
             losses = (middle - (up + down) / 2).abs()
-            doubt = fit_doubt(regression.anchors, losses, weights[:_PROCESS_ROWS])
+            # Rows count that are high, and those that would have been taken for high.
+            mistaken = (head.depth > 0) & (down > middle + head.depth)
+            doubt = fit_doubt(regression.anchors, losses, weights[:_PROCESS_ROWS].maximum(mistaken))
     hopeful = weights.sum() >= _NETWORK_ROWS and count >= 1.5 * rivalled
     hopeful &= not (scalar and error < _GOOD_ENOUGH)
     if regression is None or hopeful:

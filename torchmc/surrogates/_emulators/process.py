@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The covariance is tuned on this many rows: the cost is cubic, and more hardly change it.
-_TUNING_ROWS = 320
-_TUNING_STEPS = 24
+# The fewest and the most rows and steps for tuning the covariance. The cost is cubic in the rows,
+# and more are of use only as the metric's D * D entries grow.
+_TUNING_ROWS, _TUNING_STEPS = (280, 760), (20, 60)
 # Outputs of one model are far from independent, so they count as no more than this many.
 _INDEPENDENT_OUTPUTS = 8
 # Relative to a row's prior variance. It keeps the factorisation stable in float64.
@@ -64,8 +64,8 @@ def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process
         The fit, and its leave-one-out residuals `[N, M]`.
     """
     count, dim = inputs.shape
-    rows = torch.linspace(0, count - 1, min(count, _TUNING_ROWS + 8 * dim), device=inputs.device)
-    rows = rows.round().long()
+    size = min(count, _TUNING_ROWS[0] + dim**2, _TUNING_ROWS[1])
+    rows = torch.linspace(0, count - 1, size, device=inputs.device).round().long()
     settings = _tune(inputs[rows], targets[rows], slack[rows])
     metric, sizes = _unpack(settings, dim)
     covariance = _covariance(inputs, slack, metric, sizes)
@@ -142,7 +142,8 @@ def _tune(inputs: Tensor, targets: Tensor, slack: Tensor) -> Tensor:
             best, least = settings.detach().clone(), value
         return value
 
+    steps = min(_TUNING_STEPS[0] + dim**2 // 10, _TUNING_STEPS[1])
     torch.optim.LBFGS(
-        [settings], max_iter=_TUNING_STEPS, tolerance_change=3e-4, line_search_fn="strong_wolfe"
+        [settings], max_iter=steps, tolerance_change=3e-4, line_search_fn="strong_wolfe"
     ).step(loss)
     return best
