@@ -19,11 +19,11 @@ START = dist.Independent(dist.Normal(torch.zeros(DIM).double(), START_SD), 1)
 TOYS = {"banana": mc.toys.Banana(DIM), "flower": mc.toys.Flower(DIM)}
 # The slower a move, the fewer its seeds.
 MOVES = {
-    "RandomWalk": (mc.RandomWalk(), 20),
-    "AdaptiveMetropolis": (mc.AdaptiveMetropolis(), 20),
-    "Kameleon": (mc.Kameleon(), 8),
-    "KernelHMC": (mc.KernelHMC(), 8),
-    "default": (None, 30),
+    "RandomWalk": (mc.RandomWalk(), 10),
+    "AdaptiveMetropolis": (mc.AdaptiveMetropolis(), 10),
+    "Kameleon": (mc.Kameleon(), 4),
+    "KernelHMC": (mc.KernelHMC(), 4),
+    "default": (None, 10),
 }
 
 
