@@ -70,13 +70,13 @@ def main(length, count, size):
         methods = {f"particles, {NUM_MOVES} moves": theirs, **methods}
     returns, baseline = simulate(length), None
     print(f"{length} observations, {count} parameter particles, filters of {size}.\n")
-    print("| Method | Seconds | Speed-up | Log evidence | Means of mu, rho, sigma |")
+    print("| Method | CPU seconds | Speed-up | Log evidence | Means of mu, rho, sigma |")
     print("|---|--:|--:|--:|---|")
     for name, method in methods.items():
         method(returns[:3], 20, 10)  # imports and compilation
-        began = time.perf_counter()
+        began = time.process_time()
         log_evidence, means = method(returns, count, size)
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         baseline = seconds if method is theirs else baseline
         ratio = f"{baseline / seconds:.1f}" if baseline else ""
         listed = ", ".join(f"{mean:.2f}" for mean in means)
