@@ -277,7 +277,9 @@ def _check_gradient(
     if isinstance(gradient, Surrogate):
         return copy.deepcopy(gradient).to(density.space.device)
     if gradient == "learned":
-        return ValueRegression().to(density.space.device)
+        surrogate = ValueRegression().to(density.space.device)
+        surrogate._noise = math.inf  # a fit serves one generation, which repays no training
+        return surrogate
     if density.traits.noisy or not density.traits.differentiable:
         fault = "is noisy" if density.traits.noisy else "has no gradient"
         raise ValueError(f"gradient='exact' cannot be used: this target {fault}. Use 'learned'.")

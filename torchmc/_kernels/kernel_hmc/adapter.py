@@ -37,6 +37,8 @@ _NEGLIGIBLE_MISS = 0.05
 _COSTLY_MISS = 0.2
 # With a smaller error, in nats, something else is to blame for such a loss, such as a wall.
 _ROUGH_ERROR = 0.08
+# In fewer evaluations, the faults in the tails of a fit with a larger error may not have shown.
+_FEWEST_TO_TRUST, _FINE_ERROR = 1200, 0.02
 # Scouts seek out the places where chains would stick, so beyond this their count is not believed.
 _MAX_STICKINESS = 0.12
 
@@ -213,6 +215,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
             return True
         if min(self.learner.calm, self.learner.settled) < 2:
+            return False
+        if seen < min(_FEWEST_TO_TRUST, planned / 2) and self.learner.surrogate.error > _FINE_ERROR:
             return False
         lost = miss + min(self.learner.stickiness, _MAX_STICKINESS)
         part = 0.8 if self.learner.surrogate._learns_fast else 0.4
