@@ -9,6 +9,7 @@ from scipy import stats
 import torchmc as mc
 from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scouts import send_scouts
+from torchmc._learn.frontier import beyond_frontier
 from torchmc._learn.learner import Learner
 
 
@@ -56,10 +57,23 @@ def test_scouts_go_back_to_where_the_fit_proved_too_low():
     learner.test(torch.ones(()), 0.0)
     assert torch.equal(learner.surprises, fresh[:1])
     assert learner.stickiness == pytest.approx(math.exp(4) / 200, rel=0.01)
-    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, 0.5)
+    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, None, 0.5)
     assert scouts.near.any() and (scouts.start[scouts.near] == 0.5).all()
     assert torch.equal(scouts.start[~scouts.near], fresh[~scouts.near])
     assert not scouts.push[~scouts.sent].any()
+
+
+def test_outposts_follow_a_ridge_beyond_the_points_at_its_unfinished_end():
+    def log_density(x):
+        across = x[:, 1] - 10 * x[:, 0].abs()
+        return -0.5 * (x[:, 0] ** 2 + across**2 + x[:, 2:].square().sum(1))
+
+    points = torch.randn(2000, 4).double()
+    points[:, 1] += 10 * points[:, 0].abs()
+    points = points[points[:, 0] < 1]
+    outposts = beyond_frontier(points, log_density(points), 400)
+    typical = log_density(outposts) > log_density(points).quantile(0.025)
+    assert (typical & (outposts[:, 0] > 1)).sum() > 400 / 8  # the share of one of the eight ends
 
 
 def test_the_fit_reaches_as_deep_as_a_funnels_draws():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._learn.frontier import FEWEST_POINTS, beyond_frontier
 from torchmc._learn.history import History
 from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
@@ -129,6 +130,15 @@ class Learner(Stateful):
             self.stickiness = (
                 2 * worst.values[worst.values > _SURPRISE]
             ).exp().sum().item() / fresh
+
+    def outposts(self, beta: Tensor, count: int) -> Tensor | None:
+        """`count` points just beyond the typical ones, if there are enough of those to tell."""
+        if self.exact:
+            return None
+        points, values = self.evaluated.latest(beta)
+        typical = depths_below(self.level, values, self.dim, 1, self.span)[0] <= 1
+        points, values = points[typical], values[typical]
+        return beyond_frontier(points, values, count) if len(points) >= FEWEST_POINTS else None
 
     def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
         """Refit during MCMC as `fit` does, and plan the next fit."""

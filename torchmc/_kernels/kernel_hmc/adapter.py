@@ -10,7 +10,7 @@ from torchmc._kernels.base import Phase
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
-from torchmc._kernels.kernel_hmc.scouts import send_scouts
+from torchmc._kernels.kernel_hmc.scouts import Scouts, send_scouts
 from torchmc._kernels.walk import WalkAdapter
 from torchmc._learn.covariance import shrunk_covariance
 from torchmc._learn.emulated import MAX_SLOW, OUTPUTS, EmulatedPosterior, slow_columns
@@ -39,6 +39,8 @@ _COSTLY_MISS = 0.2
 _ROUGH_ERROR = 0.08
 # In fewer evaluations, the faults in the tails of a fit with a larger error may not have shown.
 _FEWEST_TO_TRUST, _FINE_ERROR = 1200, 0.02
+# Beyond this stickiness, scouts are still finding mass that the fit knew nothing of.
+_UNEXPLORED = 1.0
 # Scouts seek out the places where chains would stick, so beyond this their count is not believed.
 _MAX_STICKINESS = 0.12
 
@@ -120,6 +122,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 self.done = reaches and learner.calm > 0 and not self._wants_points
         elif left <= 2 * trial:
             if fresh > 2 * trial:
+                learner.test(state.beta[0], self.bias)
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
             learner.test(state.beta[0], self.bias)
@@ -162,12 +165,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         scouting = self.learner.calm and self.learner.on_values and not self.on_trial
-        share = _SCOUT_SHARE * self._daring
-        scouts = (
-            send_scouts(kernel._points(state), kernel.mass_root, self.learner.surprises, share)
-            if scouting
-            else None
-        )
+        scouts = self._scouts(kernel, state) if scouting else None
         new, info = kernel._mixed_step(state, evaluate, scouts)
         self.update(kernel, state, new, shift_ratio(info, self.bias))
         if phase.progress < 0.7:
@@ -182,6 +180,13 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def _daring(self) -> float:
         """Exploring the tails is wasted while the fit still misses the bulk."""
         return max(0.2, 1 - self.scores.miss(self.bias))
+
+    def _scouts(self, kernel: Dynamics, state: State) -> Scouts:
+        learner, share = self.learner, _SCOUT_SHARE * self._daring
+        outposts = learner.outposts(state.beta[0], len(state.position))
+        return send_scouts(
+            kernel._points(state), kernel.mass_root, learner.surprises, outposts, share
+        )
 
     def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
         self.learner.evaluated.append(info.proposed)
@@ -203,7 +208,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def _wants_points(self) -> bool:
         surrogate = self.learner.surrogate
         rough = surrogate._learns_fast and surrogate.error > _ROUGH_ERROR
-        return rough and self.scores.miss(self.bias) > _COSTLY_MISS
+        costly = rough and self.scores.miss(self.bias) > _COSTLY_MISS
+        return costly or self.learner.stickiness > _UNEXPLORED
 
     def _has_learned_enough(self, planned: int) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.

@@ -112,6 +112,8 @@ class Dynamics(AdaptiveMetropolis):
         if scouts is not None:
             may_jump &= ~scouts.sent
         end, log_correction = self._travel(position, momenta, leap, power, may_jump)
+        if scouts is not None:
+            end = where_rows(scouts.placed, scouts.start, end)
 
         kind = kind[:, 0]
         walked = self._walk(state.position)

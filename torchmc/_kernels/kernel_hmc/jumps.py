@@ -21,10 +21,9 @@ _DEGREES = 4
 _SCALE = 0.87
 # In more dimensions few candidates are any good, and drawing them costs more than a trajectory.
 _MAX_DIM = 20
-# Chains in the tails are the ones that stay, so a jump leaves about this many times as much
-# correlation as its chance of staying.
-_TAIL_FACTOR = 2.5
-_MAX_MEMORY = 0.7
+_MAX_STAY = 0.3
+# A jump is credited only with the mixing that it gives to the worst of the points, this share.
+_TAIL_SHARE = 0.04
 
 
 class Jumps(Stateful):
@@ -55,11 +54,18 @@ class Jumps(Stateful):
             _SCALE * cholesky_or(shrunk_covariance(cloud), identity),
         )
         self.inverse = torch.linalg.solve_triangular(self.root, identity, upper=False)
+        self.useful = self._stay(starts, height) < _MAX_STAY
+        if not self.useful:
+            return 1.0
+        # Where candidates are scarcest, chains seldom arrive and seldom leave.
+        weights = height(cloud) - _log_student((cloud - self.centre) @ self.inverse.T)
+        scarcest = cloud[weights.topk(math.ceil(_TAIL_SHARE * len(cloud))).indices]
+        return max(1 / _NUM_CANDIDATES, self._stay(scarcest, height))
+
+    def _stay(self, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
+        """The chance that a jump from one of `starts` is refused."""
         log_ratio = self._propose(starts, height(starts), torch.ones_like(starts[:, :1]), height)[2]
-        stay = 1 - log_ratio.clamp(max=0).exp().nan_to_num(0.0).mean().item()
-        memory = max(1 / _NUM_CANDIDATES, _TAIL_FACTOR * stay)
-        self.useful = memory < _MAX_MEMORY
-        return memory if self.useful else 1.0
+        return 1 - log_ratio.clamp(max=0).exp().nan_to_num(0.0).mean().item()
 
     def step(
         self,

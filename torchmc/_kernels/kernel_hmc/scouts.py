@@ -17,28 +17,36 @@ class Scouts(NamedTuple):
     Attributes:
         sent: `[C]` bool.
         near: `[C]` bool: those that make a short move from a surprise.
+        placed: `[C]` bool: those that propose their `start` itself.
         start: `[C, D + K]`, where each trajectory begins, with any Gibbs context.
         push: `[C, D]`, extra momentum.
     """
 
     sent: Tensor
     near: Tensor
+    placed: Tensor
     start: Tensor
     push: Tensor
 
 
-def send_scouts(position: Tensor, mass_root: Tensor, surprises: Tensor, share: float) -> Scouts:
-    """Throw a `share` of the proposals far into the tail of one coordinate, or past a surprise."""
+def send_scouts(
+    position: Tensor, mass_root: Tensor, surprises: Tensor, outposts: Tensor | None, share: float
+) -> Scouts:
+    """Send a `share` of the proposals into a coordinate's tail, past a surprise, or to outposts."""
     count, dim = len(position), mass_root.shape[1]
     root = mass_root[:dim]
     chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
     axes = root[torch.randint(dim, (count,), device=root.device)]
     push = (3 + 2 * speed) * (side - 0.5).sign() * normalize(axes, dim=1, eps=1e-300)
     sent, near = chosen < share, torch.zeros_like(chosen, dtype=torch.bool)
+    placed = near
     if len(surprises) and position.shape[1] == dim:
-        near = chosen < share / 2
+        near = chosen < 0.4 * share
         start = surprises[torch.randint(len(surprises), (count,), device=root.device)]
         outward = torch.linalg.solve_ex(root, (start - position.mean(0)).T).result.T
         push = (3 * speed * normalize(outward, dim=1)).where(near, push)
         position = start.where(near, position)
-    return Scouts(sent[:, 0], near[:, 0], position, push.where(sent, 0.0))
+    if outposts is not None and position.shape[1] == dim:
+        placed = sent & (chosen > 0.6 * share)
+        position = outposts.where(placed, position)
+    return Scouts(sent[:, 0], near[:, 0], placed[:, 0], position, push.where(sent, 0.0))
