@@ -29,6 +29,8 @@ _MAX_REGIONS = 48
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
+# Later rounds are of full length, so that a run that never settles still ends in linear time.
+_MOST_SHORT_ROUNDS = 30
 # Climbs after which a mode that was found only once is left at that, with a warning.
 _MOST_CLIMBS = 150
 # A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
@@ -228,7 +230,12 @@ class Course:
         """A region grows by the round and not by the row, so its rounds are short meanwhile."""
         assert self.atlas is not None
         growing = self.restless >= 1 or self.atlas.growth > self.tolerance / 2
-        return max(self._least_batch(), int(_GROWTH * self.learned / (4 if growing else 1)))
+        growing &= len(self.distances) < _MOST_SHORT_ROUNDS
+        batch = int(_GROWTH * self.learned / (4 if growing else 1))
+        workers = self.evaluator.num_workers
+        if workers > 1 and self.evaluator.seconds_per_call > self._fit_seconds / 4:
+            batch = min(batch, 2 * workers)  # a fit costs less than the wait for a long round
+        return max(self._least_batch(), batch)
 
     def _measure(self, check: Check) -> Generator[None, None, Verdict | None]:
         """Evaluate fresh points until the check passes, or a new fit promises to pass sooner."""

@@ -84,7 +84,11 @@ class Model:
         """With coordinates that are fitted to draws from the prior, which must be proper."""
         space = density.space
         draws = space.sample_proper_prior(_PRIOR_DRAWS, _PRIOR_REMEDY, exact=False).double()
-        return cls(density, fit_coordinates(space, draws))
+        coordinates = fit_coordinates(space, draws)
+        if space.free_log_prior(draws[:1].to(space.dtype)) is None:
+            # What is learned then includes a Jacobian, which falls on where features level off.
+            coordinates = coordinates._replace(flat=torch.zeros_like(coordinates.flat))
+        return cls(density, coordinates)
 
     def position(self, points: Tensor) -> Tensor:
         return self.coordinates.position(points)[0].to(self.space.dtype)

@@ -157,7 +157,10 @@ class Search:
             self.starts = rows if self.starts is None else joined([self.starts, rows])
 
     def shortfall(self) -> int:
-        """How many more climbs are wanted before the peaks found so far are taken to be all."""
+        """How many more climbs are wanted before the peaks found so far are taken to be all.
+
+        It is negative if more than enough have ended.
+        """
         major = self.major
         if not major:
             return FEWEST_CLIMBS
@@ -166,7 +169,8 @@ class Search:
         patience = 2 + 4 * min(len(major), 10) + minor
         best = max(major, key=lambda peak: peak.log_mass)
         lonely = best.hits < 3 and self.num_climbs < 4 * patience
-        return max(self.last_news + patience - self.num_climbs, int(lonely))
+        wanted = self.last_news + patience - self.num_climbs
+        return max(wanted, 1) if lonely else wanted
 
     def run(self, limit: float, more: int = 0) -> Iterator[None]:
         """Climb until satisfied, and for `more` climbs at least, or until `limit` is spent."""
@@ -174,12 +178,12 @@ class Search:
         self._launched = self.num_climbs
         while True:
             self._advance()
-            # Quick climbs end at low peaks, so only an unbroken run of them can settle it.
+            # Quick climbs end at low peaks, so those that overtook another count as half.
             overtaken = self._launched - min(
                 (c.number for c in self._climbs), default=self._launched
             )
             overtaken -= len(self._climbs)
-            wanted = max(self.shortfall() + overtaken, fewest - self.num_climbs)
+            wanted = max(self.shortfall() + overtaken // 2, fewest - self.num_climbs)
             spent = evaluator.spent >= limit
             if spent or wanted <= 0:
                 # One that is above every known peak is worth finishing, within reason.
