@@ -40,7 +40,7 @@ def progress_bar(status: Callable[[], Status], *, enabled: bool) -> Iterator[Cal
     def redraw() -> None:
         nonlocal next_redraw
         place, done, bar.total, _, detail = status()
-        bar.set_description_str(place if first.unit is None else f"{place}: ", refresh=False)
+        bar.set_description_str(place, refresh=False)
         bar.set_postfix_str(detail, refresh=False)
         bar.update(max(0, done - bar.n))
         next_redraw = time.monotonic() + _REDRAW_SECONDS
