@@ -31,6 +31,8 @@ _SETBACK = 3.0
 _TICKET = 128
 # Later rounds are of full length, so that a run that never settles still ends in linear time.
 _MOST_SHORT_ROUNDS = 30
+# A valley has few ends, in any number of dimensions.
+_MOST_OUTPOSTS = 150
 # Climbs after which a mode that was found only once is left at that, with a warning.
 _MOST_CLIMBS = 150
 # A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
@@ -204,7 +206,10 @@ class Course:
     def _explore(self) -> Iterator[None]:
         """If the regions are creeping, evaluate points at their far ends."""
         assert self.atlas is not None
-        evaluator, count = self.evaluator, min(self._least_batch(), self.evaluator.left // 8)
+        evaluator, count = (
+            self.evaluator,
+            min(self._least_batch(), self.evaluator.left // 8, _MOST_OUTPOSTS),
+        )
         if self.restless >= 1 and len(points := outposts(self.atlas, evaluator.table, count)):
             ticket = evaluator.request(points)
             while ticket.answer is None:

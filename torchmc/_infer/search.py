@@ -24,8 +24,9 @@ _PROBES = 0.41, 0.73
 _SPAN = 0.9
 # Once there is a start, the prior is drawn from at most this many times as often as is usual.
 _MOST_DRAWS = 30
-# A second look draws this many times as many starts, and climbs so often for one mode or several.
-_SECOND_DRAWS, _SECOND_CLIMBS = 3, (2, 8)
+# A second look draws up to this many times the first's starts, and climbs so often for one mode or
+# for several.
+_SECOND_DRAWS, _SECOND_CLIMBS = 10, (2, 8)
 
 
 @dataclass
@@ -220,7 +221,7 @@ class Search:
         """
         several = len(shapes) > 1
         if several:
-            yield from self.draw(_SECOND_DRAWS * self.first_draws, limit)
+            yield from self.draw(min(2 * len(shapes), _SECOND_DRAWS) * self.first_draws, limit)
         self._shapes = shapes
         yield from self.run(limit, more=_SECOND_CLIMBS[several])
         self._shapes = []
@@ -267,8 +268,10 @@ class Search:
         points, values, slow = self.starts.points, self.starts.log_density, self.model.slow
         near = self.model.coordinates.near
         free = torch.ones_like(values, dtype=torch.bool)
+        # Where little of the prior has any density, the starts all lie close together.
+        spacing = _SPACING * min(1.0, 2 * len(values) / max(self.num_drawn, 1)) ** (2 / len(slow))
         for other in self.tried:
-            free &= (near(points, other) - other)[:, slow].norm(dim=1) > _SPACING
+            free &= (near(points, other) - other)[:, slow].norm(dim=1) > spacing
         if not free.any() or free.sum() < min(len(self.tried), 2 * len(free) // 3):
             return None
         scores = values

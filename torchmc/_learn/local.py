@@ -27,6 +27,8 @@ _UNSAFE, _INVENTED = 0.3, 3.0
 _CLIFF = 8.0
 # The least share with which a deep row is drawn in training, to see that it is still low.
 _VIGIL = 0.15
+# Past ten parameters a network of a log likelihood trains longer, up to this many times.
+_MOST_EFFORT = 2.5
 # The log odds of a successful run where the regression on labels of 1 and -1 gives 1.
 _SHARPNESS = 8.0
 
@@ -208,6 +210,7 @@ def _fit_network(
     held &= contested
     network = start or new_network(lesson.inputs, None if scalar else codes.shape[1])
     steps = (300 if start else 900) + len(codes) // 20
+    effort = min(max(lesson.inputs.shape[1] / 10, 1.0), _MOST_EFFORT) if scalar else 1.0
     shares = shares * ~held
     if start is not None:  # rows that it has got wrong are few, and hold all that is new
         guessed = start(lesson.inputs)
@@ -215,5 +218,5 @@ def _fit_network(
         if scalar:
             shares = shares.where(~(deep & (guessed > floors))[:, 0] | held, 1.0)
         shares = shares * (1 + misses / (4 * misses.median() + 1e-30)).clamp(max=6).nan_to_num(6)
-    network = train(network, lesson.inputs, loss, shares, min(steps, 1500))
+    network = train(network, lesson.inputs, loss, shares, int(min(steps, 1500) * effort))
     return network, _typical(network(lesson.inputs[held]) - codes[held], weights[held])
