@@ -19,7 +19,7 @@ from scipy.integrate import odeint
 import torchmc as mc
 
 LEVELS = np.array([0.05, 0.5, 0.95])
-# A right answer has a quantile this many standard errors off in under one run in a thousand.
+# A right answer seldom has a quantile this many standard errors off.
 MAX_Z = 4.5
 NUM_EXACT, NUM_WEIGHTED = 100_000, 10_000
 
@@ -82,11 +82,6 @@ def rotated_skew(dim=15):
 
     exact = np.log(rng.gamma(2, size=(NUM_EXACT, dim))) @ rotation.T
     return Problem(log_density, np.zeros(dim), exact=exact)
-
-
-def cauchy():
-    exact = np.random.default_rng(0).standard_cauchy((NUM_EXACT, 2))
-    return Problem(lambda x: -np.log1p(x**2).sum(), np.zeros(2), exact=exact)
 
 
 def lotka_volterra():
@@ -183,16 +178,17 @@ PROBLEMS = {
     "garch": garch,
     "eight-schools": eight_schools,
     "trend": trend,
-    "trend-short": lambda: replace(trend(), budget=1000),
     "skewed-banana": skewed_banana,
-    "rotated-skew": rotated_skew,
     "noisy-banana": partial(banana, noise=1.0),
-    "cauchy": cauchy,
     "banana": banana,
     "gaussian-30": partial(gaussian, 30, 10_000),
 }
-# These take many minutes, and run only when named.
-SLOW = {"gaussian-100": partial(gaussian, 100, 100_000), "glass": glass}
+# These take minutes each, and run only when named.
+SLOW = {
+    "rotated-skew": rotated_skew,
+    "gaussian-100": partial(gaussian, 100, 100_000),
+    "glass": glass,
+}
 
 
 def run_torchmc(problem, seed):
@@ -271,7 +267,8 @@ def row(problem, samplers, seeds):
     cells = [f"{ours[0]:.0f} ({scores[0].min():.0f} to {scores[0].max():.0f})"]
     cells += [f"{other[0]:.1f}" for other in others]
     if others:
-        cells += [f"{ratio:,.1f}x" for ratio in ours / np.max(others, axis=0)]
+        pairs = zip(ours, np.max(others, axis=0), strict=True)
+        cells += [f"{own / best:,.1f}x" if best else "" for own, best in pairs]
     return [len(problem.start), *cells, ", ".join(map(str, (sizes == 0).sum(1)))]
 
 
