@@ -97,7 +97,9 @@ def judge(product: Estimate, check: Check | None, memory: float, *, separated: b
         separated: Whether there are several modes. The check is blind to one that was lost, and
             the chance of that grows steeply with the noise of the stages, which `product` states.
     """
-    if check is not None and check.is_sound(product):
+    # The draws come from a fit to the particles. If those barely moved, few draws prove little.
+    stuck = memory > _UNCHECKED_MIXED and check is not None and check.size < _PLENTY
+    if check is not None and check.is_sound(product) and not stuck:
         if _SHARPER * product.variance < check.estimate.variance and not check.exceeds(product):
             return Verdict(product)
         lost = separated * product.variance * min(1.0, product.variance / _LOSING) ** 2
