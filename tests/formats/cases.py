@@ -5,11 +5,12 @@ Files that exist are never rewritten.
 """
 
 import shutil
+import sqlite3
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +99,26 @@ def gibbs():
     return mc.Gibbs({"a": mc.RandomWalk(), "b": mc.AdaptiveMetropolis()})
 
 
+def infer(target, kernel, **options):
+    return mc.infer(target, **options)
+
+
+def simulated(stop_at=None, stop=None):
+    """`Bent` as a simulator."""
+    calls = []
+
+    def simulate(p):
+        calls.append(p)
+        if len(calls) == stop_at:
+            stop()
+        return [p["a"], p["b"] - 0.5 * p["a"] ** 2]
+
+    def likelihood(outputs, p):
+        return -((outputs[0] - 1) ** 2) - 4 * outputs[1] ** 2
+
+    return mc.Simulator(simulate, likelihood, Bent().prior)
+
+
 SHORT = {"num_chains": 8, "num_warmup": 60, "num_samples": 100}
 LONG = {**SHORT, "num_samples": 250}
 PARTICLES = {"num_particles": 100, "ess_fraction": 0.7}
@@ -117,6 +138,9 @@ CASES = {
     "smc_kernel_hmc": Case(mc.smc, mc.KernelHMC, 6, PARTICLES),
     "smc_black_box": Case(mc.smc, default, 450, PARTICLES, boxed),
     "smc_last_stage": Case(mc.smc, default, 22, {"max_evaluations": 2000}),
+    "infer_searching": Case(infer, default, 25, {}),
+    "infer_checking": Case(infer, default, 135, {"tolerance": 0.01}, simulated),
+    "infer_finished": Case(infer, default, None, {"max_evaluations": 250, "exact": True}),
     "smc2": Case(mc.smc2, default, 45, {"num_particles": 100}, filtered),
 }
 
@@ -130,6 +154,10 @@ def write(name, case, folder):
             for file in path, Path(f"{path}.draws"):
                 if file.exists():
                     shutil.copy(file, folder)
+            if (archive := Path(f"{path}.sqlite")).exists():
+                copy = sqlite3.connect(folder / archive.name)
+                with closing(sqlite3.connect(archive)) as live_archive, closing(copy):
+                    live_archive.backup(copy)
             raise KeyboardInterrupt
 
         case.run(case.model(case.stop_at, keep), checkpoint=path, checkpoint_every=0)

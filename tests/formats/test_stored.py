@@ -35,7 +35,10 @@ def test_a_stored_file_opens_whole(file):
     assert raw["version"] == int(file.parent.name)
     assert opened.num_evaluations == raw["result"]["num_evaluations"] > 0
     assert opened.warnings == raw["result"]["warnings"]
-    if raw["kind"] == "particles":
+    if raw["kind"] == "posterior":
+        assert (opened.error, opened.exact) == (raw["result"]["error"], raw["result"]["exact"])
+        assert len(opened.modes) == len(raw["result"]["modes"])
+    if raw["kind"] != "chains":
         for name in "samples", "log_weights", "log_prob", "log_evidence", "path":
             stored = raw["result"][name]
             torch.testing.assert_close(getattr(opened, name), stored, equal_nan=True)
@@ -63,6 +66,12 @@ def test_a_stored_run_resumes_to_the_right_answer(file, tmp_path):
             assert torch.equal(draws[:, : old.log_prob.shape[1]], old.samples[name])
             assert mc.diagnostics.ess(draws) > 30
             assert_mean(draws, mean)
+        return
+    if isinstance(new, mc.Posterior):
+        assert new.converged
+        assert abs(new.log_evidence - evidence) < 4 * new.log_evidence_error < 0.2
+        for draws, mean in zip(new.samples.values(), means, strict=True):
+            assert abs(new.weights @ draws - mean) < 2.5 * new.error * draws.std()
         return
     stages = len(old.path["ess"])
     assert torch.equal(new.path["ess"][:stages], old.path["ess"])
