@@ -57,7 +57,8 @@ def _simulate(p: dict[str, np.ndarray]) -> np.ndarray:
         well, ill = np.exp(logs) / _BOYS
         return -p["contact"] * ill, p["contact"] * well - p["recovery"]
 
-    logs = integrate.odeint(slope, np.log([_BOYS, p["first"]]), np.arange(len(_IN_BED) + 1))
+    start = np.log([_BOYS, float(p["first"])])
+    logs = integrate.odeint(slope, start, np.arange(len(_IN_BED) + 1))
     return np.exp(logs[1:, 1])
 
 
