@@ -13,7 +13,9 @@ from torch.distributions.constraints import Constraint
 
 # torch's copy or pickle of an inverse transform forgets what it inverts, and fails when used. That
 # would break every target, kernel or module that holds a Gumbel, say.
-copyreg.pickle(type(ExpTransform().inv), lambda inverse: (type(inverse), (inverse.inv,)))
+copyreg.pickle(
+    type(ExpTransform().inv), lambda inverse: (object.__new__, (type(inverse),), vars(inverse))
+)
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
