@@ -13,7 +13,15 @@ import torchmc as mc
 
 RECORD = Path(__file__).with_name("api.txt")
 TORCH_HOOKS = {"extra_repr", "get_extra_state", "set_extra_state"}
-RESULTS = (mc.Chains, mc.Particles, mc.Prediction, mc.Summary, mc.Integral, mc.RejectionDraws)
+RESULTS = (
+    mc.Chains,
+    mc.Particles,
+    mc.Posterior,
+    mc.Prediction,
+    mc.Summary,
+    mc.Integral,
+    mc.RejectionDraws,
+)
 
 
 def signature(function):

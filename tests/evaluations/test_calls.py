@@ -178,7 +178,8 @@ def test_an_exception_that_cannot_be_unpickled_still_arrives_with_its_traceback(
     def solve(x):
         raise Fussy(7, "stiff")
 
-    with pytest.raises(RuntimeError, match=r"(?s)Fussy: 7: stiff.*in solve.*Raised at x=2"):
+    # Once Dask has been imported, its tblib lets this one through as itself.
+    with pytest.raises((RuntimeError, Fussy), match=r"(?s)7: stiff.*in solve.*Raised at x=2"):
         mc.BlackBox(solve, PRIOR, executor=1)(column(2))
 
 

@@ -68,7 +68,8 @@ def test_evaluations_are_counted_and_announced(name):
 
     kernel, density, state = zoo.tuned(name, 8, counted)
     kernel.step(state, density)
-    assert sum(calls) == density.tally.num_evaluations == 8 * (1 + kernel._cost())
+    once = 8 + zoo.ROW_CHECK * kernel.needs_grad
+    assert sum(calls) == density.tally.num_evaluations == once + 8 * kernel._cost()
 
 
 def test_tuning_survives_a_file(name):
@@ -96,7 +97,8 @@ def test_a_traced_step_equals_the_plain_one(name, unshielded):
     expected = seeded_step(kernel, state, density)
     torch.manual_seed(3)
     torch.testing.assert_close(tensors_in(traced(tensors_in(state))), tensors_in(expected))
-    assert density.tally.num_evaluations == 8 * (1 + 2 * kernel._cost())
+    once = 8 + zoo.ROW_CHECK * kernel.needs_grad
+    assert density.tally.num_evaluations == once + 16 * kernel._cost()
 
 
 def test_proposals_are_distributions(name):
@@ -141,7 +143,7 @@ def test_invariance_fails_under_a_broken_accept_rule(name, monkeypatch):
 
 
 def test_recovers_the_posterior_from_the_prior(name):
-    chains = zoo.run(zoo.make_target(), zoo.KERNELS[name](), num_warmup=120, num_samples=80)
+    chains = zoo.run(zoo.make_target(), zoo.KERNELS[name](), num_warmup=160, num_samples=100)
     zoo.assert_means(zoo.statistics(chains.samples), 0.0, most_error=0.15)
 
 

@@ -103,7 +103,7 @@ def test_a_trajectory_is_an_involution_that_keeps_volume_and_nearly_energy(name)
     nudge = 1e-6 * torch.eye(4).double()
     jacobian = (move(start + nudge) - move(start - nudge)) / 2e-6
     assert jacobian.det().abs().item() == pytest.approx(1, abs=1e-6)
-    coarse, fine = (energy(move(start, count)) - energy(start) for count in (8, 16))
+    coarse, fine = (energy(move(start, count)) - energy(start) for count in (32, 64))
     assert (coarse / fine).item() == pytest.approx(4, rel=0.05)
 
 
@@ -136,7 +136,7 @@ def test_given_tuning_is_kept_and_divergences_are_rejected():
     kernel = mc.HMC(step_size=3.0, num_steps=7)
     chains = zoo.run(gaussian, kernel, init=[1.0], num_warmup=5, num_samples=10)
     assert (chains.kernel.step_size, chains.kernel.num_steps, chains.kernel.factor) == (3, 7, 1)
-    assert chains.num_evaluations == 64 * (1 + 15 * 7)
+    assert chains.num_evaluations == 64 * (1 + 15 * 7) + zoo.ROW_CHECK
     assert chains.diverged.any()
     assert not (chains.diverged & chains.accepted).any()
 

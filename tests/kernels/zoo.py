@@ -23,6 +23,8 @@ def drifting(state):
     return Laplace(centre, torch.full_like(centre, 0.6), validate_args=False)
 
 
+# Evaluations that show, once, that a target with a gradient keeps the rows of a batch apart.
+ROW_CHECK = 2
 KERNELS = {
     "random_walk": mc.RandomWalk,
     "uniform_walk": lambda: mc.RandomWalk(step_distribution="uniform"),

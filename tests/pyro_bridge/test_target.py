@@ -31,7 +31,7 @@ def test_all_chains_share_one_run():
     model = Counted(gaussian)
     chains = sample(mc.PyroTarget(model, y=ONE))
     assert_gaussian(chains.samples["x"])
-    assert model.runs < 260
+    assert model.runs < 250 + 40  # one a step, and the checks at the start
     assert chains.num_evaluations > 64 * 250
 
 

@@ -135,7 +135,7 @@ def rewrite(path, **changes):
         (lambda path: torch.save(Trap(path.with_name("ran")), path), "not written by torchmc"),
         (lambda path: torch.save(nn.Linear(1, 1).state_dict(), path), "not written by torchmc"),
         (lambda path: rewrite(path, version=99), "version 99.*Upgrade"),
-        (lambda path: rewrite(path, kind="posterior"), "holds posterior"),
+        (lambda path: rewrite(path, kind="forecast"), "holds forecast"),
     ],
 )
 def test_a_bad_file_is_named_and_left_alone(path, finished, spoil, message):

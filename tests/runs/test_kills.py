@@ -1,5 +1,6 @@
 """Processes that are really killed, and resumed in other processes."""
 
+import math
 import multiprocessing
 import signal
 
@@ -30,7 +31,8 @@ def in_new_process():
 def test_sigkill_in_warmup(name, in_new_process, tmp_path):
     path = tmp_path / "run.pt"
     whole, target = sample_job(name)
-    kill_at = 1 + (whole._warmup["evaluations"][59].item() // 4)
+    # In batches of four chains. The check of a gradient's rows is made in smaller ones.
+    kill_at = 1 + math.ceil(whole._warmup["evaluations"][59].item() / 4)
     assert in_new_process(sample_job, name, path, kill_at=kill_at) == -signal.SIGKILL
     saved = mc.load(path)
     assert saved._warmup["step"][-1] == 60

@@ -40,17 +40,23 @@ class Posterior(Particles):
         log_likelihood: `[draw]`, real or the surrogate's as the draws are. None for a Pyro model.
     """
 
+    error: float
+    converged: bool
+    exact: bool
+    modes: list[Mode]
+    log_likelihood: Tensor | None
+
     _kind = KIND
 
     def __init__(self, contents: Mapping[str, Any], kernel: Kernel | None = None) -> None:
         super().__init__(contents, kernel)
         result = contents["result"]
-        self.error: float = result["error"]
-        self.converged: bool = result["converged"]
-        self.exact: bool = result["exact"]
-        self.log_likelihood: Tensor | None = result["log_likelihood"]
+        self.error = result["error"]
+        self.converged = result["converged"]
+        self.exact = result["exact"]
+        self.log_likelihood = result["log_likelihood"]
         self._unlearned: list[str] = result["unlearned"]
-        self.modes: list[Mode] = [
+        self.modes = [
             Mode(share, point if result["named"] else next(iter(point.values())), log_prob)
             for share, point, log_prob in (
                 (mode["share"], mode["point"], mode["log_prob"]) for mode in result["modes"]
