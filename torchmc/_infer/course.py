@@ -110,9 +110,7 @@ class Course:
                 factor = cholesky_or(covariance, patch.mixture.factors[0])
                 mean = weights @ draws.log_density.nan_to_num(0.0, 0.0, 0.0) / weights.sum()
                 shapes.append(Peak(centre, mean.item() + model.dim / 2, factor))
-        # Round a simulator's only mode, two more climbs would be a third of the whole cost.
-        fewest = max(self.num_examined, int(model.has_outputs))
-        return shapes if len(shapes) > fewest and not model.noisy else []
+        return shapes if len(shapes) > self.num_examined and not model.noisy else []
 
     def _map_new_peaks(self) -> None:
         """Give a region to each peak that may matter and has none."""

@@ -24,9 +24,11 @@ _PROBES = 0.41, 0.73
 _SPAN = 0.9
 # Once there is a start, the prior is drawn from at most this many times as often as is usual.
 _MOST_DRAWS = 30
-# A second look draws up to this many times the first's starts, and climbs so often for one mode or
-# for several.
-_SECOND_DRAWS, _SECOND_CLIMBS = 10, (2, 8)
+# A second look draws up to this many times the first's starts.
+_SECOND_DRAWS = 10
+# It makes this many climbs if there are several modes. If there is one, it brings the climbs to
+# this total: a mode that one climb in ten leads to is otherwise missed as often as not.
+_SECOND_CLIMBS = 13
 
 
 @dataclass
@@ -223,7 +225,8 @@ class Search:
         if several:
             yield from self.draw(min(2 * len(shapes), _SECOND_DRAWS) * self.first_draws, limit)
         self._shapes = shapes
-        yield from self.run(limit, more=_SECOND_CLIMBS[several])
+        if (more := _SECOND_CLIMBS - (0 if several else self.num_climbs)) > 0:
+            yield from self.run(limit, more=more)
         self._shapes = []
 
     def _is_barren(self) -> bool:
@@ -267,15 +270,19 @@ class Search:
             return None
         points, values, slow = self.starts.points, self.starts.log_density, self.model.slow
         near = self.model.coordinates.near
-        free = torch.ones_like(values, dtype=torch.bool)
+        gaps = torch.full_like(values, math.inf)
+        for other in self.tried:
+            gaps = gaps.minimum((near(points, other) - other)[:, slow].norm(dim=1))
         # Where little of the prior has any density, the starts all lie close together.
         spacing = _SPACING * min(1.0, 2 * len(values) / max(self.num_drawn, 1)) ** (2 / len(slow))
-        for other in self.tried:
-            free &= (near(points, other) - other)[:, slow].norm(dim=1) > spacing
+        free = gaps > spacing
         if not free.any() or free.sum() < min(len(self.tried), 2 * len(free) // 3):
             return None
         scores = values
-        if self.peaks and (self._launched % 2 or self._shapes):
+        if self._shapes and self._launched % 3 >= (1 if len(self._shapes) == 1 else 2):
+            # High starts crowd round the known modes, so go where no climb has begun.
+            scores = gaps * (values >= values.median())
+        elif self.peaks and (self._launched % 2 or self._shapes):
             # A point that is far higher than the known peaks predict lies on another's slope.
             scores = self._oddness(self.starts)
         return self.starts.take(scores.masked_fill(~free, -math.inf).argmax()[None])
@@ -331,6 +338,10 @@ class Search:
         peak = self.peaks[index]
         drop = peak.value - climber.value
         if not ended and not 0 < drop < min(2 * dim + 10, tested.get(index, math.inf) / 3):
+            return False
+        # A climb on differences may have stalled at a saddle, which must not stop the next ones.
+        doubtful = peak.hits < 3 and not any(peak is other for other in self.major)
+        if doubtful and not ended and not self.model.has_outputs:
             return False
         if ended and abs(drop) > 4 * dim + 20:
             return False
