@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("standin")
@@ -34,6 +33,14 @@ def _note(counter, what):
     while frame and not frame.f_globals.get("__name__", "").startswith("torchmc"):
         frame = frame.f_back
     counter[f"{what} at {frame.f_globals['__name__']}:{frame.f_lineno}" if frame else what] += 1
+
+
+def _map(function, value):
+    """Operations nest only lists and tuples, and torch's `tree_map` costs more than they do."""
+    if isinstance(value, list | tuple):
+        items = [_map(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
 
 
 def _inner(value):
@@ -74,15 +81,22 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        given = []
+
+        def unwrap(value):
+            if isinstance(value, torch.Tensor):
+                given.append(value)
+            return _inner(value)
+
+        inner_args = _map(unwrap, args)
+        kwargs = {key: _map(unwrap, value) for key, value in (kwargs or {}).items()}
         _inspect(op, args, kwargs, given)
         to_host = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
         if to_host and op is aten._to_copy.default:
             _note(syncs, "download")
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
-        written = {id(_inner(tensor)): tensor for tensor in given if op._schema.is_mutable}
+        written = {id(_inner(tensor)): tensor for tensor in given} if op._schema.is_mutable else {}
 
         def wrap(result):
             if to_host or not isinstance(result, torch.Tensor):
@@ -93,7 +107,7 @@ class OnDevice(torch.Tensor):
                 outer.data = OnDevice(result)
             return outer
 
-        return tree_map(wrap, op(*tree_map(_inner, args), **tree_map(_inner, kwargs)))
+        return _map(wrap, op(*inner_args, **kwargs))
 
 
 def _inspect(op, args, kwargs, given):
