@@ -156,7 +156,8 @@ class Course:
         """How much mass may lie in modes that were not found: Good and Turing's estimate."""
         if self.model.noisy or self.atlas is None:
             return 0.0
-        if self.search.num_climbs < FEWEST_CLIMBS:
+        # A search that the budget cut short says little, even if its few climbs agree.
+        if self.search.num_climbs < FEWEST_CLIMBS * (2 if self.search.shortfall() > 0 else 1):
             return 2 / (2 + self.search.num_climbs)
         hits, shares = [0] * len(self.atlas.patches), self.atlas.log_masses.softmax(0).tolist()
         for number, peak in enumerate(self.search.peaks):
