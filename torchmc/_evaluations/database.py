@@ -14,8 +14,9 @@ import psutil
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"tmcA")
 _BUSY_SECONDS = 600.0
-# Without a path, SQLite keeps this much in memory, and moves the rest to a temporary file.
-_MEMORY_KIB = 256 * 1024
+# Without a path, SQLite keeps this much in memory, and moves the rest to a temporary file. Each
+# commit walks all the pages that are not yet written out, so more would make long runs quadratic.
+_MEMORY_KIB = 4 * 1024
 # A write-ahead log needs memory that all its users share, which those of these file systems lack.
 _REMOTE = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "weka", "afs", "cifs", "smb", "fuse")
 _SCHEMA = (
