@@ -19,11 +19,13 @@ from torchmc._targets.costly import CostlyTarget
 _COLLECT_SECONDS = 0.1
 # The newest evaluations of an archive that are read: so many rows, or numbers if that is less.
 _STORED_ROWS, _STORED_NUMBERS = 40_000, 2**25
+# Where a run without a budget gives up. Tempering or nested sampling would do as well by then.
+_MOST_EVALUATIONS = 200_000
 
 
-def open_evaluator(model: Model, limit: int, stack: ExitStack) -> Evaluator:
+def open_evaluator(model: Model, budget: int | None, stack: ExitStack) -> Evaluator:
     """The evaluator for `model`. Its workers stay open as long as `stack` does."""
-    target = model.density.target
+    target, limit = model.density.target, budget or _MOST_EVALUATIONS
     # A subclass with a `forward` of its own must be evaluated through that.
     if isinstance(target, CostlyTarget) and type(target).forward is CostlyTarget.forward:
         return CallingEvaluator(model, limit, target, stack)

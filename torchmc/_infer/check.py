@@ -71,6 +71,7 @@ class Check:
     """One frozen atlas, its candidates, and the evaluations of them so far.
 
     Attributes:
+        before: The atlas of the check before this one, if it is known.
         picks: The candidates chosen for evaluation, of which the first `asked` have gone out.
         size: How many candidates have been drawn.
         tally: Their weights under the surrogate, by event.
@@ -78,6 +79,7 @@ class Check:
 
     def __init__(self, atlas: Atlas, design: Design | None = None) -> None:
         self.atlas, self.asked = atlas, 0
+        self.before: Atlas | None = None
         self.tickets: list[Ticket] = []
         self._blocks: list[Pool] = []
         self._design_sum, self.size = 0.0, 0

@@ -206,11 +206,13 @@ class Linearised(Climber):
             factor = turn * sizes.rsqrt()
             # Each damping holds the slow parameters nearer to the origin than the last.
             top = gradient.norm() / max(radius, 1e-3) + 1
-            dampings = top * torch.logspace(-6, 1, 22).to(origin)[:, None] * is_slow
+            dampings = top * torch.logspace(-6, 1, 15).to(origin)[:, None] * is_slow
             pulls = gradient - dampings * (point - origin)[free]
             steps = torch.linalg.solve((turn * sizes) @ turn.T + dampings.diag_embed(), pulls)
-            steps = torch.cat([steps, 0.3 * steps, 2 * steps]) @ axes
-            offsets = point - origin + steps.clamp(-_LONGEST, _LONGEST)
+            # A scale that is far too large has no curvature, and its full step ends down a cliff.
+            steps = steps.clamp(-_LONGEST, _LONGEST)
+            timid = [steps * is_slow.clamp(min=share) for share in (0.1, 0.03)]
+            offsets = point - origin + torch.cat([steps, 0.3 * steps, 2 * steps, *timid]) @ axes
             lengths = offsets[:, slow].norm(dim=1, keepdim=True) + 1e-300
             offsets[:, slow] *= (radius / lengths).clamp(max=1)
             best, row = predicted(origin + offsets).max(0)

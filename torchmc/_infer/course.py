@@ -10,7 +10,9 @@ from torchmc._infer.answer import Answer, corrected_answer, real_answer
 from torchmc._infer.check import Check
 from torchmc._infer.estimate import Estimate, Verdict, judge
 from torchmc._infer.evaluator import Evaluator
-from torchmc._infer.search import FEWEST_CLIMBS, Peak, Search
+from torchmc._infer.peak import Peak
+from torchmc._infer.search import Search
+from torchmc._infer.starts import FEWEST_CLIMBS
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.covariance import cholesky_or
 from torchmc._learn.mixture import Mixture
@@ -72,10 +74,12 @@ class Course:
     def flow(self) -> Iterator[None]:
         evaluator, search = self.evaluator, self.search
         if self.atlas is None:
-            self.doing = "searching"
-            yield from search.begin(math.ceil(_SEARCH_SHARE * evaluator.limit))
-            if search.starts is None:
+            share = math.ceil(_SEARCH_SHARE * evaluator.limit)
+            yield from search.draw(share)
+            if not search.starts:
                 return
+            self.doing = "searching"
+            yield from search.run(share)
         while True:
             self._map_new_peaks()
             if self.answer is None:
@@ -84,6 +88,8 @@ class Course:
                 return
             self.doing, before = "searching", search.num_climbs
             limit = evaluator.spent + 0.8 * evaluator.left
+            if not search.starts:  # as in a resumed run
+                yield from search.draw(int(limit))
             if not self.missing_share():
                 if not (shapes := self._unexamined(self.answer)):
                     return
@@ -174,6 +180,7 @@ class Course:
             assert self.atlas is not None
             if self.check is None:
                 self.check = Check(self.atlas)
+                self.check.before = self.previous.atlas if self.previous else None
                 evaluator.withdraw()
             verdict = yield from self._measure(self.check)
             if self.answer is not None or not evaluator.left:
@@ -184,22 +191,23 @@ class Course:
             yield
             self.learned += self.check.asked
             if verdict is not None and verdict.unseen > self.tolerance / 2:
-                self.num_grown += self.atlas.growth > self.tolerance / 3
+                self.num_grown += verdict.growth > self.tolerance / 3
                 self.restless = min(self.num_grown // _ROUNDS_PER_DOUBT, _MOST_DOUBTS)
             else:
                 self.restless -= 1
             # A surrogate that has invented a peak draws its region away from the real mass.
             level = -math.inf if verdict is None else verdict.real.log_evidence
-            surprises = evaluator.table.points[:0]
+            surprises, measured = evaluator.table.points[:0], None
             if self.previous is None or level > self.level - _SETBACK:
                 self.previous, self.level = self.check, level
-                surprises = surprises if verdict is None else verdict.surprises
+                if verdict is not None:
+                    surprises, measured = verdict.surprises, verdict.shares(len(self.atlas.patches))
             else:
                 self.level -= _SETBACK
                 self.atlas = self.previous.atlas
             began = time.monotonic()
             table = self.atlas.without_spikes(evaluator.table, self.num_searched)
-            self.atlas, self.check = self.atlas.refitted(table, surprises), None
+            self.atlas, self.check = self.atlas.refitted(table, surprises, measured), None
             self._fit_seconds = time.monotonic() - began
 
     def _explore(self) -> Iterator[None]:

@@ -54,6 +54,11 @@ class Verdict(NamedTuple):
     lost: float
     surprises: Tensor
     unseen: float
+    growth: float
+
+    def shares(self, num_regions: int) -> Tensor:
+        """`[G]`, of the mass in each region, by the evaluations alone."""
+        return self.weights.new_zeros(num_regions).index_add_(0, self.sample.owner, self.weights)
 
 
 def judge(check: Check) -> Verdict | None:
@@ -74,7 +79,12 @@ def judge(check: Check) -> Verdict | None:
     # No draw can show mass that lies beyond them all. But there is likely to be some if a region
     # has just grown, or if the outermost bins hold more than the surrogate gave them.
     tail = empty.plus(bins, residuals).sums[: events.dim, [0, -1]].max().item()
-    unseen = max(2 * check.atlas.growth - _SETTLED, 2 * (tail - _SETTLED), 0.0)
+    growth = check.atlas.growth
+    if growth and check.before is not None:  # it counts as far as the evaluations bear it out
+        new = check.atlas.new_ground(check.before, sample.rows.points)
+        found, claimed = (weights[new].sum().item() + 1 / count for weights in (real, guessed))
+        growth *= min(found / claimed, 1.0)
+    unseen = max(2 * growth - _SETTLED, 2 * (tail - _SETTLED), 0.0)
     surprising = (real > _SURPRISE * guessed) & (real * count > 2)
     surprises = sample.rows.points[surprising][real[surprising].argsort(descending=True)]
 
@@ -127,4 +137,4 @@ def judge(check: Check) -> Verdict | None:
         by_real = by_real._replace(
             log_evidence=corrected.log_evidence, log_evidence_error=corrected.log_evidence_error
         )
-    return Verdict(sample, real, by_real, corrected, distance, lost_mass, surprises, unseen)
+    return Verdict(sample, real, by_real, corrected, distance, lost_mass, surprises, unseen, growth)

@@ -20,8 +20,9 @@ from torchmc._targets.target import NoPriorError, Target
 # A surrogate's quadratic term has half this squared in coefficients, and fits grow as their cube.
 _MAX_PARAMETERS = 64
 _PRIOR_DRAWS = 1024
-# Draws of the fast parameters, of which the best is given to a simulation that has none.
-_FAST_DRAWS = 48
+# A simulation gets the best of so many draws of the fast parameters, and then of as many steps of
+# each of these sizes in turn.
+_FAST_TRIALS, _FAST_STEPS = 12, (1.0, 0.5, 0.3, 0.15, 0.08, 0.04)
 # Frameworks stand in for -inf with numbers such as -1e30, -1e100 and -1e300.
 _NO_DENSITY = -1e29
 _PRIOR_REMEDY = "Give every parameter a proper prior, or use sample with `init`."
@@ -152,20 +153,26 @@ class Model:
         """Give each simulation fast parameters that suit it, which costs nothing."""
         if not len(self.fast) or rows.outputs.isnan().all():
             return rows
-        draws = self.draw_prior(_FAST_DRAWS)[:, self.fast]
-        points, best = [], []
-        size = max(1, 2**16 // (rows.outputs.shape[1] + self.dim))
-        for part, outputs in zip(rows.points.split(size), rows.outputs.split(size), strict=True):
-            trials = part[:, None].repeat(1, _FAST_DRAWS + 1, 1)
-            trials[:, 1:, self.fast] = draws
-            outputs = outputs.repeat_interleave(_FAST_DRAWS + 1, 0)
-            value, which = (
-                self.log_density(trials.flatten(0, 1), outputs).view(len(part), -1).max(1)
-            )
-            points.append(trials.take_along_dim(which[:, None, None], 1)[:, 0])
-            best.append(value)
-        log_density = torch.cat(best).where(~rows.log_density.isnan(), math.nan)
+        size = max(1, 2**18 // (rows.outputs.shape[1] + self.dim))
+        parts = zip(rows.points.split(size), rows.outputs.split(size), strict=True)
+        points, values = zip(*(self._best_fast(*part) for part in parts), strict=True)
+        log_density = torch.cat(values).where(~rows.log_density.isnan(), math.nan)
         return rows._replace(points=torch.cat(points), log_density=log_density)
+
+    def _best_fast(self, points: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = outputs.repeat_interleave(_FAST_TRIALS + 1, 0)
+        for step in None, *_FAST_STEPS:
+            trials = points[:, None].repeat(1, _FAST_TRIALS + 1, 1)
+            if step is None:
+                trials[:, 1:, self.fast] = self.draw_prior(_FAST_TRIALS)[:, self.fast]
+            else:  # each moves about one coordinate, since a noise scale seldom depends on another
+                moves = step * torch.randn_like(trials[:, 1:, self.fast])
+                luck = torch.rand_like(moves)
+                trials[:, 1:, self.fast] += moves * (luck > 0.8 * luck.amax(2, keepdim=True))
+            values = self.log_density(trials.flatten(0, 1), outputs).view(len(points), -1)
+            value, which = values.max(1)
+            points = trials.take_along_dim(which[:, None, None], 1)[:, 0]
+        return points, value
 
     def points_of(self, arrays: Mapping[str, np.ndarray]) -> Tensor:
         """`[N, D]` from stored values, with fast parameters at their centre; NaN if outside."""

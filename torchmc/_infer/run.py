@@ -25,8 +25,6 @@ from torchmc._run.records import check_same_prior, pack_tally, prior_fingerprint
 from torchmc._storage.identity import identify
 from torchmc._targets.density import Density
 
-# Where a run without a budget gives up. Tempering or nested sampling would do as well by then.
-_MOST_EVALUATIONS = 200_000
 # Quick calls are gathered for this long before the clock, the bar and the checkpoint get a turn.
 _STEP_SECONDS = 0.05
 
@@ -71,10 +69,7 @@ class Run(Job[Posterior]):
     def start(self) -> None:
         model = Model.of(self.density)
         self._prior = prior_fingerprint(model.space, model.position(model.draw_prior(1)))
-        course = self._open(model)
-        course.search.hint(course.evaluator.begin())
-        if self._init is not None:
-            course.search.suggest(model.coordinates.points(self._init.double()))
+        self._open(model).search.open(self._init)
 
     def restore(self, saved: Mapping[str, Any], path: Path) -> None:
         space = self.density.space
@@ -94,8 +89,7 @@ class Run(Job[Posterior]):
             self._kept, self._ended = packing.moved({**result, "warnings": []}, space.device), True
 
     def _open(self, model: Model) -> Course:
-        limit = self._budget.max_evaluations or _MOST_EVALUATIONS
-        evaluator = open_evaluator(model, limit, self._calls)
+        evaluator = open_evaluator(model, self._budget.max_evaluations, self._calls)
         self._course = Course(evaluator, self._tolerance, self._exact)
         return self._course
 

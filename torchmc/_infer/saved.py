@@ -9,7 +9,8 @@ from torch import Tensor
 from torchmc._infer.check import Check, Design
 from torchmc._infer.course import Course
 from torchmc._infer.model import Model
-from torchmc._infer.search import Peak, Search
+from torchmc._infer.peak import Peak
+from torchmc._infer.search import Search
 from torchmc._learn.atlas import Atlas, Pool
 from torchmc._learn.coordinates import Coordinates
 from torchmc._learn.doubt import Doubt
@@ -20,17 +21,18 @@ from torchmc.surrogates._emulators.network import Network
 from torchmc.surrogates._emulators.outputs import Codec
 from torchmc.surrogates._emulators.process import Process
 
-# The keys of the file. Each names an attribute, and an argument, of its class.
+# The keys of the file. Each names an attribute, and an argument, of its class. One that is younger
+# than a file takes its default.
 _KEYS: dict[type, tuple[str, ...]] = {
     Coordinates: ("centre", "scale", "periodic", "flat"),
-    Peak: ("point", "value", "factor", "hits"),
+    Peak: ("point", "value", "factor", "hits", "flat"),
     Mixture: ("shares", "centres", "factors"),
     Codec: ("logged", "centre", "scale", "basis"),
     Process: ("metric", "anchors", "loads", "polynomial"),
     Network: ("layers", "squares"),
     Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled", "doubt"),
     Doubt: ("log_size", "power"),
-    Patch: ("mixture", "origin", "log_mass", "floor", "peaks", "local", "age"),
+    Patch: ("mixture", "origin", "log_mass", "floor", "peaks", "local", "age", "offset"),
     Pool: ("points", "owner", "log_proposal", "log_density", "size"),
     Design: ("levels", "log_scale", "top"),
 }
@@ -57,7 +59,7 @@ def _unpack(saved: Any) -> Any:
     if not isinstance(saved, Mapping):
         return saved
     kind = _CLASSES[saved["class"]]
-    return kind(**{key: _unpack(saved[key]) for key in _KEYS[kind]})
+    return kind(**{key: _unpack(saved[key]) for key in _KEYS[kind] if key in saved})
 
 
 def pack_coordinates(coordinates: Coordinates) -> dict[str, Tensor]:
@@ -69,17 +71,17 @@ def _pack_search(search: Search) -> dict[str, Any]:
         "peaks": [_pack(peak) for peak in search.peaks],
         "num_climbs": search.num_climbs,
         "last_news": search.last_news,
-        "tried": search.tried,
+        "tried": search.starts.tried,
         "starts": search.open_starts(),
-        "num_drawn": search.num_drawn,
+        "num_drawn": search.starts.num_drawn,
     }
 
 
 def _restore_search(search: Search, saved: Mapping[str, Any]) -> None:
     search.peaks = [_unpack(peak) for peak in saved["peaks"]]
     search.num_climbs, search.last_news = saved["num_climbs"], saved["last_news"]
-    search.tried, search.num_drawn = saved["tried"], saved["num_drawn"]
-    search.suggest(saved["starts"])
+    search.starts.tried, search.starts.num_drawn = saved["tried"], saved["num_drawn"]
+    search.starts.suggest(saved["starts"])
 
 
 def _pack_atlas(atlas: Atlas | None) -> dict[str, Any] | None:
@@ -137,6 +139,8 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.atlas = _unpack_atlas(course.model, saved["atlas"])
     course.check = _unpack_check(course, saved["check"])
     course.previous = _unpack_check(course, saved["previous"])
+    if course.check and course.previous:
+        course.check.before = course.previous.atlas
     course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
     course.level, course.num_searched = saved["level"], saved["num_searched"]
     course.num_examined = saved["num_examined"]

@@ -1,7 +1,7 @@
-"""The search for every mode: draws from the prior, and climbs from the best and the oddest."""
+"""The search for every mode: climbs from the best and the oddest starts, until none is news."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,45 +9,30 @@ from torch import Tensor
 
 from torchmc._infer.climbers import Asking, Climber, new_climber
 from torchmc._infer.evaluator import Evaluator, Ticket
-from torchmc._learn.coordinates import TURN
-from torchmc._learn.evaluated import Evaluated, joined
+from torchmc._infer.peak import Peak
+from torchmc._infer.plateau import flat_coordinates, highest_plateau
+from torchmc._infer.starts import FEWEST_CLIMBS, Rule, Starts
+from torchmc._learn.evaluated import Evaluated
 
 # A peak this many nats of mass below the best is not worth counting, rough as masses are here.
 _MINOR = 7.0
-# Fewer climbs than this say nothing about other modes.
-FEWEST_CLIMBS = 4
-# Starts lie at least this many prior sds from each other and from known peaks.
-_SPACING = 0.3
+# A peak that this many climbs have reached was not found by luck.
+_SURE_HITS = 3
 # Where a path between two points is tested. Simple fractions would meet evenly spaced modes.
 _PROBES = 0.41, 0.73
-# Stored points span the prior if they reach this many sds to both sides, on every axis.
-_SPAN = 0.9
-# Once there is a start, the prior is drawn from at most this many times as often as is usual.
-_MOST_DRAWS = 30
-# A second look draws up to this many times the first's starts.
+# A second look draws up to this many times the first's starts, and so does a search from a plateau.
 _SECOND_DRAWS = 10
 # It makes this many climbs if there are several modes. If there is one, it brings the climbs to
 # this total: a mode that one climb in ten leads to is otherwise missed as often as not.
 _SECOND_CLIMBS = 13
-
-
-@dataclass
-class Peak:
-    """Where climbs have ended.
-
-    Attributes:
-        factor: `[D, D]`, a square root of the covariance there.
-        hits: How many climbs ended here.
-    """
-
-    point: Tensor
-    value: float
-    factor: Tensor
-    hits: int = 1
-
-    @property
-    def log_mass(self) -> float:
-        return self.value + torch.linalg.slogdet(self.factor)[1].item()
+# It adds little to a search that has made this many times as many.
+_THOROUGH = 4
+# Few draws rise above a plateau, so this share of the evaluations goes on drawing.
+_PLATEAU_DRAWS = 1 / 3
+# The rules that take turns: at first, and in a second look at one mode or at several.
+_FIRST_RULES = Rule.HIGHEST, Rule.ODD_AND_HIGH
+_RULES_FOR_ONE = Rule.ODDEST, *[Rule.FURTHEST] * 2, Rule.ODD_AND_HIGH, *[Rule.FURTHEST] * 2
+_RULES_FOR_SEVERAL = Rule.ODDEST, Rule.ODD_AND_HIGH, Rule.FURTHEST
 
 
 @dataclass
@@ -64,22 +49,15 @@ class Search:
     Attributes:
         num_climbs: How many have ended.
         last_news: What `num_climbs` was when the last peak that matters was found.
-        tried: `[N, D]`, the starts of all climbs so far.
-        num_drawn: How many starts have come from the prior, or stand in for such.
     """
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.model = evaluator, evaluator.model
+        self.starts = Starts(evaluator)
         self.peaks: list[Peak] = []
-        self.num_climbs = self.last_news = 0
-        self.tried = self.model.coordinates.centre.new_zeros(0, self.model.dim)
-        self.starts: Evaluated | None = None
+        self.num_climbs = self.last_news = self._launched = 0
         self._climbs: list[_Climb] = []
-        self._shapes: list[Peak] = []
-        self._awaited: list[Ticket] = []
-        self._launched = self.num_drawn = 0
         slow = len(self.model.slow)
-        self.first_draws = (6 if self.model.has_outputs else 20) * (slow + 1)
         # What a climb costs, roughly.
         self.climb_cost = 7 * (slow + 1) if self.model.has_outputs else 15 * (slow + 2)
 
@@ -90,74 +68,23 @@ class Search:
             p for p, mass in zip(self.peaks, masses, strict=True) if mass > max(masses) - _MINOR
         ]
 
-    def suggest(self, points: Tensor) -> None:
-        """Evaluate `points` `[N, D]`, to start from."""
-        if len(points):
-            self._awaited.append(self.evaluator.request(points))
-
-    def hint(self, stored: Evaluated | None) -> None:
-        """Start from earlier evaluations: in place of prior draws if they span the prior."""
-        if stored is None:
-            return
-        points = stored.points[:, self.model.slow]
-        points = points - self.model.coordinates.periodic[self.model.slow] * TURN / 2
-        spans = (points.amin(0) < -_SPAN).all() and (points.amax(0) > _SPAN).all()
-        if spans and len(points) >= self.first_draws:
-            self.num_drawn = self.first_draws
-            self._offer(stored)
-        else:  # the others would all lead to the same peak, and pass for independent climbs
-            self._offer(stored.take(stored.log_density.argmax()[None]))
-
     def open_starts(self) -> Tensor:
-        """`[N, D]`, the points to `suggest` in order to go on from here."""
-        parts = [self.tried[:0], *(ticket.points for ticket in self._awaited)]
-        parts += [climb.climber.point[None] for climb in self._climbs]
-        return torch.cat(parts if self.starts is None else [self.starts.points, *parts])
+        """`[N, D]`, the points to suggest as starts in order to go on from here."""
+        return torch.cat([self.starts.points, *(c.climber.point[None] for c in self._climbs)])
 
-    def begin(self, limit: int) -> Iterator[None]:
-        """Draw from the prior until something has density, and climb until `limit` is spent."""
-        count = min(self.first_draws, max(1, limit // 4))
-        yield from self.draw(max(count - self.num_drawn, 0), limit)
-        while self.starts is None and self.evaluator.left:
-            yield from self.draw(self.first_draws, self.evaluator.limit)
-        if self.starts is not None and not self.model.noisy:
-            yield from self.run(limit)
+    def open(self, init: Tensor | None) -> None:
+        """Start a fresh run, with what earlier ones have left and any position `init` `[1, D]`."""
+        self.starts.hint(self.evaluator.begin())
+        if init is not None:
+            self.starts.suggest(self.model.coordinates.points(init.double()))
 
-    def draw(self, count: int, limit: float) -> Iterator[None]:
-        """Evaluate `count` more prior draws as starts; more, up to `limit`, while few succeed."""
-        evaluator, goal = self.evaluator, self.num_drawn + count
-        workers = evaluator.num_workers
-        wanted = 0 if self.starts is None else len(self.starts.points)
-        wanted += min(count // 2, 2 * FEWEST_CLIMBS)
-        while True:
-            self._take_starts()
-            found = 0 if self.starts is None else len(self.starts.points)
-            room = int(min(limit - evaluator.spent, evaluator.left))
-            # Where density is rare, more starts are not worth what the climbs need.
-            if found and self.num_drawn >= min(limit / 4, _MOST_DRAWS * self.first_draws):
-                wanted = 0
-            # With workers, climbs begin while the last draws are still under way.
-            if (self.num_drawn >= goal and found >= wanted) or room < 1:
-                if not self._awaited or (workers > 1 and found and evaluator.num_pending < workers):
-                    return
-            elif evaluator.num_pending < workers + workers // 8:
-                size = max(count, self.num_drawn // 8) if workers == 1 else 1 + workers // 8
-                self.suggest(self.model.draw_prior(min(size, room)))
-                self.num_drawn += min(size, room)
-                if workers > 1 and self.num_drawn % (4 * workers):
-                    continue
-            yield
-
-    def _take_starts(self) -> None:
-        answers = [ticket.answer for ticket in self._awaited if ticket.answer is not None]
-        if answers:
-            self._awaited = [ticket for ticket in self._awaited if ticket.answer is None]
-            self._offer(self.model.with_best_fast(joined(answers)))
-
-    def _offer(self, rows: Evaluated) -> None:
-        rows = rows.take(rows.log_density.isfinite())
-        if len(rows.points):
-            self.starts = rows if self.starts is None else joined([self.starts, rows])
+    def draw(self, limit: int) -> Iterator[None]:
+        """Draw from the prior until something has density."""
+        starts = self.starts
+        count = min(starts.usual, max(1, limit // 4))
+        yield from starts.draw(max(count - starts.num_drawn, 0), limit)
+        while not starts and self.evaluator.left:
+            yield from starts.draw(starts.usual, self.evaluator.limit)
 
     def shortfall(self) -> int:
         """How many more climbs are wanted before the peaks found so far are taken to be all.
@@ -170,14 +97,23 @@ class Search:
         # The more peaks there are, even low ones, the smaller a basin is likely to be.
         minor = min(len(self.peaks) - len(major), 12)
         patience = 2 + 4 * min(len(major), 10) + minor
+        if (plateau := self.starts.plateau) is not None:
+            patience += _SECOND_CLIMBS
         best = max(major, key=lambda peak: peak.log_mass)
-        lonely = best.hits < 3 and self.num_climbs < 4 * patience
+        lonely = best.hits < _SURE_HITS and self.num_climbs < 4 * patience
+        lonely |= best is plateau and self.starts.num_drawn < _SECOND_DRAWS * self.starts.usual
         wanted = self.last_news + patience - self.num_climbs
         return max(wanted, 1) if lonely else wanted
 
-    def run(self, limit: float, more: int = 0) -> Iterator[None]:
-        """Climb until satisfied, and for `more` climbs at least, or until `limit` is spent."""
-        evaluator, fewest = self.evaluator, self.num_climbs + more
+    def run(self, limit: float, more: int = 0, shapes: Sequence[Peak] = ()) -> Iterator[None]:
+        """Climb until satisfied, and for `more` climbs at least, or until `limit` is spent.
+
+        Args:
+            shapes: The known modes as they have been measured, to use in place of the peaks.
+        """
+        evaluator, starts, fewest = self.evaluator, self.starts, self.num_climbs + more
+        if not starts or self.model.noisy:
+            return
         self._launched = self.num_climbs
         while True:
             self._advance()
@@ -203,11 +139,13 @@ class Search:
                 and len(self._climbs) < room
                 and self._has_idle()
             ):
-                if not self._launch():
+                if starts.plateau and starts.num_drawn < _PLATEAU_DRAWS * evaluator.spent:
+                    yield from starts.draw(starts.usual, limit)
+                if not self._launch(shapes):
                     before = evaluator.spent
-                    yield from self.draw(3 * len(self.model.slow), limit)
-                    if not self._launch():
-                        if not self._climbs and (before == evaluator.spent or self._is_barren()):
+                    yield from starts.draw(3 * len(self.model.slow), limit)
+                    if not self._launch(shapes):
+                        if not self._climbs and (before == evaluator.spent or starts.is_barren):
                             return
                         break
             yield
@@ -222,16 +160,13 @@ class Search:
         Where there are several modes there are often more, so the prior is drawn from again.
         """
         several = len(shapes) > 1
+        if self.num_climbs >= _THOROUGH * _SECOND_CLIMBS:
+            return
         if several:
-            yield from self.draw(min(2 * len(shapes), _SECOND_DRAWS) * self.first_draws, limit)
-        self._shapes = shapes
+            count = min(2 * len(shapes), _SECOND_DRAWS) * self.starts.usual
+            yield from self.starts.draw(count, limit)
         if (more := _SECOND_CLIMBS - (0 if several else self.num_climbs)) > 0:
-            yield from self.run(limit, more=more)
-        self._shapes = []
-
-    def _is_barren(self) -> bool:
-        few = self.starts is None or len(self.starts.points) < FEWEST_CLIMBS
-        return few and self.num_drawn > 2 * _MOST_DRAWS * self.first_draws
+            yield from self.run(limit, more, shapes)
 
     def _has_idle(self) -> bool:
         return self.evaluator.num_pending < self.evaluator.num_workers and (
@@ -239,7 +174,8 @@ class Search:
         )
 
     def _advance(self) -> None:
-        self._take_starts()
+        self.starts.collect()
+        self.starts.plateau = highest_plateau(self.model, self.peaks)
         for climb in list(self._climbs):
             if climb.ticket.answer is None or climb.ticket.skipped:
                 continue
@@ -249,13 +185,13 @@ class Search:
                 self._climbs.remove(climb)
                 self.num_climbs += 1
 
-    def _launch(self) -> bool:
-        start = self._next_start()
+    def _launch(self, shapes: Sequence[Peak]) -> bool:
+        rules = _RULES_FOR_SEVERAL if shapes[1:] else _RULES_FOR_ONE if shapes else _FIRST_RULES
+        start = self.starts.take(rules[self._launched % len(rules)], list(shapes) or self.major)
         if start is None:
             return False
         climber = new_climber(self.model, start, self.evaluator.table)
         course = self._course(climber)
-        self.tried = torch.cat([self.tried, start.points])
         if (points := next(course, None)) is None:
             self.num_climbs += 1
         else:
@@ -263,44 +199,6 @@ class Search:
             self._climbs.append(_Climb(climber, course, ticket, self._launched))
         self._launched += 1
         return True
-
-    def _next_start(self) -> Evaluated | None:
-        """In turn the highest start, and the highest for its distance from the peaks."""
-        if self.starts is None:
-            return None
-        points, values, slow = self.starts.points, self.starts.log_density, self.model.slow
-        near = self.model.coordinates.near
-        gaps = torch.full_like(values, math.inf)
-        for other in self.tried:
-            gaps = gaps.minimum((near(points, other) - other)[:, slow].norm(dim=1))
-        # Where little of the prior has any density, the starts all lie close together.
-        spacing = _SPACING * min(1.0, 2 * len(values) / max(self.num_drawn, 1)) ** (2 / len(slow))
-        free = gaps > spacing
-        if not free.any() or free.sum() < min(len(self.tried), 2 * len(free) // 3):
-            return None
-        scores = values
-        if self._shapes and self._launched % 3 >= (1 if len(self._shapes) == 1 else 2):
-            # High starts crowd round the known modes, so go where no climb has begun.
-            scores = gaps * (values >= values.median())
-        elif self.peaks and (self._launched % 2 or self._shapes):
-            # A point that is far higher than the known peaks predict lies on another's slope.
-            scores = self._oddness(self.starts)
-        return self.starts.take(scores.masked_fill(~free, -math.inf).argmax()[None])
-
-    def _oddness(self, starts: Evaluated) -> Tensor:
-        """`[N]`, the higher the less each start has fallen for its distance from the peaks."""
-        model, peaks = self.model, self._shapes or self.major
-        tops = starts._replace(
-            points=torch.stack([peak.point for peak in peaks]),
-            log_density=starts.points.new_tensor([peak.value for peak in peaks]),
-        )
-        drops = (model.plain_log_density(tops)[:, None] - model.plain_log_density(starts)).relu()
-        offsets = torch.stack([model.coordinates.offsets(starts.points, p.point) for p in peaks])
-        factors = torch.stack([peak.factor for peak in peaks])
-        distances = torch.linalg.solve(factors, offsets.mT).square().sum(1)
-        ratios = ((drops + 1) / (distances + 1)).amax(0).nan_to_num(1e100, 1e100)
-        # In turn, a start must be high as well.
-        return -ratios * ((drops.amax(0) + model.dim).sqrt() if self._launched % 2 else 1.0)
 
     def _distance(self, peak: Peak, points: Tensor) -> Tensor:
         """Squared, in the peak's own units."""
@@ -340,8 +238,10 @@ class Search:
         if not ended and not 0 < drop < min(2 * dim + 10, tested.get(index, math.inf) / 3):
             return False
         # A climb on differences may have stalled at a saddle, which must not stop the next ones.
-        doubtful = peak.hits < 3 and not any(peak is other for other in self.major)
-        if doubtful and not ended and not self.model.has_outputs:
+        doubtful = peak.hits < _SURE_HITS and not any(peak is other for other in self.major)
+        doubtful &= not self.model.has_outputs
+        # A plateau is as wide as the prior, so that every start seems to lie on its slope.
+        if not ended and (doubtful or peak is self.starts.plateau):
             return False
         if ended and abs(drop) > 4 * dim + 20:
             return False
@@ -356,6 +256,8 @@ class Search:
         peak.hits += 1
         if drop < -1:
             self._note_news(peak, climber)
+        if peak.hits == _SURE_HITS:
+            peak.flat = yield from flat_coordinates(self.model, peak)
         return True
 
     def _found(self, climber: Climber) -> None:

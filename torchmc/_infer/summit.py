@@ -1,5 +1,6 @@
 """The highest mode of a posterior: the search, and then a last climb that goes all the way."""
 
+import itertools
 import math
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -21,8 +22,6 @@ _SEARCH_SHARE = 0.7
 # the best. They were found with the Jacobian, which shifts them.
 _RIVAL = 3.0
 _MAX_RIVALS = 4
-# Under a time limit alone. The search ends by itself long before.
-_MOST_EVALUATIONS = 200_000
 
 
 class Summit(NamedTuple):
@@ -45,14 +44,13 @@ class _Plain(Model):
 
 def find_summit(density: Density, init: Tensor | None, budget: Budget, tolerance: float) -> Summit:
     """Keep to `budget`, and stop when under `tolerance` nats are left to gain."""
-    model, limit = Model.of(density), budget.max_evaluations or _MOST_EVALUATIONS
+    model = Model.of(density)
     with ExitStack() as calls:
-        evaluator = open_evaluator(model, limit, calls)
+        evaluator = open_evaluator(model, budget.max_evaluations, calls)
         search = Search(evaluator)
-        search.hint(evaluator.begin())
-        if init is not None:
-            search.suggest(model.coordinates.points(init.double()))
-        for _ in search.begin(math.ceil(_SEARCH_SHARE * limit)):
+        search.open(init)
+        limit = math.ceil(_SEARCH_SHARE * evaluator.limit)
+        for _ in itertools.chain(search.draw(limit), search.run(limit)):
             evaluator.collect(budget.seconds_left())
             if not budget.seconds_left() and evaluator.num_finished:
                 break

@@ -28,7 +28,11 @@ _CAP = 40.0
 _WIDENING = 0.45
 # Ground is new where the proposal's log density has risen by this much.
 _NEW_GROUND, _KNOWN = 3.0, 0.75
-_MAX_MOVES = 4
+# Regions move up to so many times a fit, while this share of the mass lies beyond their proposal.
+_MAX_MOVES, _UNCOVERED = 4, 0.005
+# A wide region is hard to learn, and its surrogate invents mass. So it may claim this many times
+# what was measured, plus this share of the largest region's.
+_CREDIT, _BENEFIT = 3.0, 0.015
 # An evaluation whose weight would be within these nats above the mean lies just past the edge.
 _FORGOTTEN, _FEW_REGIONS = (4.0, 12.0), 2
 # Components of a region with all the mass, and with next to none.
@@ -138,40 +142,65 @@ class Atlas:
         dim = len(self.patches[0].origin)
         return int((4000 + 500 * dim) * len(self.patches) ** 0.6)
 
-    def refitted(self, table: Evaluated, surprises: Tensor) -> "Atlas":
+    def refitted(self, table: Evaluated, surprises: Tensor, measured: Tensor | None) -> "Atlas":
         """Learn from `table`, and move the regions to where the new surrogates have their mass.
 
         Args:
             surprises: `[N, D]`, points that had far more mass than was thought, the worst first.
+            measured: `[G]`, the share of the mass that evaluations have found in each region.
         """
         scouted = self._scouting(surprises)._scouting(self._forgotten(table)).patches
         claims = self.log_joint(table.points)
-        others = zip(scouted, claims.amax(0) - claims, self.log_masses.softmax(0), strict=True)
+        shares = self.log_masses.softmax(0)
+        shares = shares if measured is None else shares.maximum(measured)
+        due = [
+            share >= _MINOR or patch.age % _MINOR_ROUNDS == 0 or patch.age == 1
+            for patch, share in zip(scouted, shares.tolist(), strict=True)
+        ]
         patches = [
-            replace(patch, age=patch.age + 1)
-            if share < _MINOR and patch.age % _MINOR_ROUNDS > 0 and patch.age > 1
-            else patch.refitted(self.model, table, foreign)
-            for patch, foreign, share in others
+            patch.refitted(self.model, table, foreign) if is_due else patch.rested()
+            for patch, foreign, is_due in zip(scouted, claims.amax(0) - claims, due, strict=True)
         ]
         atlas = Atlas(self.model, patches)
         for move in range(_MAX_MOVES):
-            pool = atlas.draw(atlas.pilot_size)
+            atlas, pool = atlas._curbed(atlas.draw(atlas.pilot_size), measured)
             novelty = pool.log_proposal - self.log_joint(pool.points).logsumexp(0)
             log_weights = pool.log_density - pool.log_proposal
             weights = capped(log_weights).softmax(0)
-            uncovered = weights[log_weights >= log_cap(log_weights, _CAP / 4)].sum().item()
+            uncovered = weights * (log_weights >= log_cap(log_weights, _CAP / 4))
             new = novelty > _NEW_GROUND
             growth = self._news(pool.take(new), weights[new])
-            moved = []
+            moved = list(atlas.patches)
             for index, (old, patch) in enumerate(zip(scouted, atlas.patches, strict=True)):
                 rows = (pool.owner == index).nonzero()[:, 0]
-                rows = rows[old.is_within_reach(self.model, pool.points[rows])]
-                moved.append(atlas._moved(patch, pool.take(rows), novelty[rows], move == 0))
+                if due[index] if move == 0 else uncovered[rows].sum() > _UNCOVERED / 5:
+                    rows = rows[old.is_within_reach(self.model, pool.points[rows])]
+                    moved[index] = atlas._moved(patch, pool.take(rows), novelty[rows], move == 0)
             drawn_from, atlas = atlas, Atlas(self.model, moved)
-            if not (uncovered > 0.005 and (move == 0 or weights[new].sum() > 0.002)):
+            if not (uncovered.sum() > _UNCOVERED and (move == 0 or weights[new].sum() > 0.002)):
                 break
         pairs = drawn_from._overlaps(pool)
         return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
+
+    def _curbed(self, pool: Pool, measured: Tensor | None) -> tuple["Atlas", Pool]:
+        """With no region claiming far more mass, beside the largest, than was `measured` there."""
+        if measured is None or len(measured) == 1:
+            return self, pool
+        log_weights, leader = pool.log_density - pool.log_proposal, measured.argmax()
+        parts = [capped(log_weights[pool.owner == index]) for index in range(len(measured))]
+        claimed = torch.stack([part.logsumexp(0) for part in parts])
+        allowed = (_CREDIT * measured / measured[leader] + _BENEFIT).log() + claimed[leader]
+        cuts = (allowed - claimed).clamp(max=0).nan_to_num(0.0, 0.0, 0.0)
+        # The first check of a region is of a Gaussian, which may have missed most of it.
+        cuts *= cuts.new_tensor([p.age > 1 and p.local is not None for p in self.patches])
+        pairs = zip(self.patches, cuts.tolist(), strict=True)
+        atlas = Atlas(self.model, [replace(p, offset=p.offset + cut) for p, cut in pairs])
+        return atlas, pool._replace(log_density=pool.log_density + cuts[pool.owner])
+
+    def new_ground(self, before: "Atlas", points: Tensor) -> Tensor:
+        """`[N]` bool: the `points` that this atlas covers, and the one `before` it did not."""
+        rise = self.log_joint(points).logsumexp(0) - before.log_joint(points).logsumexp(0)
+        return rise > _NEW_GROUND
 
     def log_density(self, points: Tensor, owner: Tensor) -> Tensor:
         """`[N]`, as the surrogate of each point's region predicts it."""

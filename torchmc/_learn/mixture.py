@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.distributions import Gamma
+from torch.nn.functional import pad
 
 from torchmc._learn.covariance import cholesky_or
 from torchmc._weights import merge_copies, systematic
@@ -47,16 +48,32 @@ class Mixture(NamedTuple):
 
     def log_joint(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return log share plus log density, and the squared Mahalanobis distance; `[K, N]`."""
-        dof, dim = self.dof, self.centres.shape[1]
         distances = self.whiten(points).square_().sum(1)
+        return self._log_joint(distances), distances
+
+    def _log_joint(self, distances: Tensor) -> Tensor:
+        dof, dim = self.dof, self.centres.shape[1]
         constant = math.lgamma((dof + dim) / 2) - math.lgamma(dof / 2)
         constant -= dim / 2 * math.log(dof * math.pi)
         peaks = self.shares.log() - self.factors.diagonal(0, 1, 2).log().sum(1) + constant
-        return peaks[:, None] - (dof + dim) / 2 * (1 + distances / dof).log(), distances
+        return peaks.to(distances)[:, None] - (dof + dim) / 2 * (1 + distances / dof).log()
 
     def log_prob(self, points: Tensor) -> Tensor:
         """The log density `[N]` of `points` `[N, D]`."""
         return self.log_joint(points)[0].logsumexp(0)
+
+    def quick_log_prob(self, points: Tensor) -> Tensor:
+        """As `log_prob`, to about 1e-4, for components within a million widths of each other."""
+        if len(self.shares) <= points.shape[1] // 2:
+            return self.log_prob(points)
+        # Each distance is a quadratic form in the units of the first component.
+        first = Mixture(*(part[:1] for part in self))
+        padded = pad(first.whiten(points)[0], (0, 0, 0, 1), value=1.0)
+        shifts = (self.centres[0] - self.centres)[..., None]
+        maps = torch.cat([first.factors.expand_as(self.factors), shifts], 2)
+        maps = torch.linalg.solve_triangular(self.factors, maps, upper=False)
+        distances = (maps.mT @ maps).flatten(1) @ (padded[:, None] * padded).flatten(0, 1)
+        return self._log_joint(distances.float().clamp_(0, 1e30)).logsumexp(0).to(points)
 
     def sample(self, count: int) -> Tensor:
         """`[count, D]` independent draws."""

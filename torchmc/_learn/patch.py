@@ -48,6 +48,7 @@ class Patch:
         peaks: The numbers of the search's peaks that it has grown from.
         local: The surrogate. Until there is one, the mixture stands in for it.
         age: How often it has been fitted.
+        offset: Added to the surrogate; negative if that claims more mass than evaluations bear out.
     """
 
     mixture: Mixture
@@ -57,12 +58,13 @@ class Patch:
     peaks: list[int]
     local: Local | None = None
     age: int = 0
+    offset: float = 0.0
 
     def log_proposal(self, model: Scorer, points: Tensor) -> Tensor:
         """`[N]`. It integrates to less than one if the mixture reaches past half a turn."""
-        rows = max(256, _BLOCK // self.mixture.centres.numel())
+        rows = max(256, _BLOCK // (points.shape[1] ** 2 + 2 * len(self.mixture.shares)))
         unrolled = model.coordinates.near(points, self.origin)
-        parts = [self.mixture.log_prob(part) for part in unrolled.split(rows) if len(part)]
+        parts = [self.mixture.quick_log_prob(part) for part in unrolled.split(rows) if len(part)]
         return torch.cat([points[:0, 0], *parts])
 
     def draw(self, model: Scorer, count: int) -> Tensor:
@@ -91,7 +93,7 @@ class Patch:
         parts = []
         for part in points.split(max(64, 8 * _BLOCK // len(self.local.codec.centre))):
             outputs, log_chance = self.local(model.coordinates.features(part, model.slow))
-            parts.append(model.log_density(part, outputs) + log_chance)
+            parts.append(model.log_density(part, outputs) + log_chance + self.offset)
         return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def radii(self, model: Scorer, points: Tensor) -> Tensor:
@@ -135,7 +137,7 @@ class Patch:
         rows = _distinct(inputs)
         good = rows[~failed[rows]]
         if len(good) < 3:
-            return replace(self, age=self.age + 1)
+            return self.rested()
         fewest = min(3 * (len(model.slow) + 1), len(good))
         farthest = torch.where(foreign < _FOREIGN, 2.5 * edge, edge)
         rows = rows[(radii <= farthest.clamp(min=radii[good].kthvalue(fewest)[0]))[rows]]
@@ -150,7 +152,11 @@ class Patch:
         logged = always_positive(table.outputs) if model.has_outputs else None
         probes = 1.3 * (features - origin) @ whitening
         local = fit_local(lesson, origin, whitening, probes, logged, self.local, model.log_density)
-        return replace(self, local=local, age=self.age + 1)
+        return replace(self, local=local, age=self.age + 1, offset=0.0)
+
+    def rested(self) -> "Patch":
+        """A round older, with the same surrogate."""
+        return replace(self, age=self.age + 1)
 
     def _novelty(self, model: Scorer, rows: Evaluated) -> Tensor:
         """`[N]`, at least one: large for the few rows that matter and are still mispredicted."""
