@@ -11,6 +11,8 @@ PRIOR_GRAD = "log_prior_grad"
 LIKELIHOOD_GRAD = "log_likelihood_grad"
 # Inside a Gibbs block: the other blocks' columns, [C, K].
 CONTEXT = "context"
+# Where a chain carries the number that decides its Metropolis tests: [C], uniform on [-1, 1].
+THRESHOLD = "threshold"
 # The prefix of a model's derived quantities. A state of zero density may lack them.
 DERIVED = "derived/"
 

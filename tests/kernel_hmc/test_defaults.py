@@ -82,6 +82,7 @@ def drift_under_a_wrong_surrogate():
     """Tune on a banana and step exact draws of a thinner one: the largest z-score."""
     kernel = run(*CASES["banana"][:2], budget=4000).kernel
     kernel._set_shares(0.1, 0.2, 0.3)
+    kernel.warmth.fill_(0.2)
     assert len(kernel.shear.across) == 1
     assert kernel.jumps.useful
     other = mc.toys.Banana(3, twist=0.1).double()
@@ -107,9 +108,9 @@ def test_sheared_moves_on_a_wrong_surrogate_leave_the_target_invariant():
 def test_that_check_fails_without_the_surrogates_ratio(monkeypatch):
     travel = kernel_hmc.KernelHMC._travel
 
-    def uncorrected(kernel, position, *rest):
-        end, correction = travel(kernel, position, *rest)
-        return end, correction * (len(position) < 1000)  # tuning is left intact
+    def uncorrected(kernel, position, level, *rest):
+        end, end_level = travel(kernel, position, level, *rest)
+        return end, end_level if len(position) < 1000 else level  # tuning is left intact
 
     monkeypatch.setattr(kernel_hmc.KernelHMC, "_travel", uncorrected)
     assert drift_under_a_wrong_surrogate() > Z

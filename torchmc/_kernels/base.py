@@ -21,6 +21,8 @@ class Kernel(Stateful):
     needs_grad = False
     # "warmup" freezes the tuning when warm-up ends; "vanishing" keeps the adapter following.
     adaptation = "warmup"
+    # Whether MCMC keeps the uniform number of its test after warm-up. That pays for bold moves.
+    _carries_threshold = False
 
     def setup(self, state: State) -> None:
         """Allocate buffers to suit the shape, dtype and device of the first state."""
@@ -99,11 +101,13 @@ class Phase:
         num_steps: The planned length of warm-up.
         noise_bias: How far the estimator's noise alone lowers the log acceptance ratio. Adding it
             back keeps step sizes from shrinking in pursuit of an unreachable acceptance rate.
+        noise: The standard deviation of the estimator's log, as far as it has been measured.
     """
 
     progress: float
     num_steps: int
     noise_bias: float = 0.0
+    noise: float = 0.0
 
 
 class Adapter(Stateful, Generic[K]):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,10 @@ from torch.distributions import Distribution
 
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.constrained import draw, joint_log_prob
-from torchmc._state import Evaluate, Info, State, select
+from torchmc._state import THRESHOLD, Evaluate, Info, State, select
+
+# A golden section of [-1, 1], by which a carried threshold covers that range most evenly.
+_DRIFT = 3 - math.sqrt(5)
 
 
 def accept(log_ratio: Tensor) -> Tensor:
@@ -30,9 +34,25 @@ def metropolis(state: State, move: Move) -> tuple[State, Info]:
     """Accept or reject `move`. A rejected chain keeps its whole state, noisy estimate included."""
     log_ratio = move.proposed.log_prob - state.log_prob + move.log_correction
     log_ratio = log_ratio.nan_to_num(-math.inf, math.inf, -math.inf)
-    accepted = accept(log_ratio)
-    info = Info(accepted, log_ratio, move.proposed, move.diverged)
-    return select(accepted, move.proposed, state), info
+    if THRESHOLD in state.extras:
+        threshold, ratio = (state.extras[THRESHOLD] + 1 + _DRIFT) % 2 - 1, log_ratio.exp()
+        accepted = threshold.abs() < ratio
+        carried = {THRESHOLD: (threshold / ratio).where(accepted, threshold)}
+    else:
+        accepted, carried = accept(log_ratio), {}
+    new = select(accepted, move.proposed, state)
+    new = replace(new, extras={**new.extras, **carried}) if carried else new
+    return new, Info(accepted, log_ratio, move.proposed, move.diverged)
+
+
+def with_threshold(state: State) -> State:
+    """Have `metropolis` carry its uniform number from test to test, as in Neal (2020).
+
+    The target and the acceptance rate stay the same, but long runs of rejections become rarer.
+    """
+    if THRESHOLD in state.extras:
+        return state
+    return replace(state, extras={**state.extras, THRESHOLD: 2 * torch.rand_like(state.beta) - 1})
 
 
 class MetropolisHastings(Kernel):

@@ -17,6 +17,8 @@ from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 _SURPRISE, _MAX_SURPRISES = 0.3, 8
 # For a Gaussian, this share of the draws lies about one unit of `depths_below` down.
 _DEEPEST_SHARE = 0.025
+# A shortfall is large if this share of so many states have a larger, through noise or a rough fit.
+_RARE_SHARE, _RECENT_STATES = 0.1, 500
 
 
 def history_size(dim: int) -> int:
@@ -37,6 +39,7 @@ class Learner(Stateful):
         visited: The chains' states.
         level: The typical log density at the last fit.
         span: How far below that level the draws reach: far, in a funnel or in heavy tails.
+        noise: The standard deviation of the values, if it has been measured.
         calm: The number of fits since the level last moved.
         settled: The number of fits since the `spread` of typical points last grew.
         recalled: How many of the evaluations came from earlier runs.
@@ -48,7 +51,7 @@ class Learner(Stateful):
 
     _keys = keys(
         "evaluated visited level calm settled spread last_fit next_fit exact recalled remote",
-        "surprises stickiness span",
+        "surprises stickiness span noise",
     )
     surrogate: Surrogate
     level: float
@@ -63,6 +66,7 @@ class Learner(Stateful):
     surprises: Tensor
     stickiness: float
     span: float
+    noise: float
 
     def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
         super().__init__()
@@ -75,6 +79,7 @@ class Learner(Stateful):
         self._keep(level=-math.inf, calm=0, settled=0, last_fit=0, next_fit=0, exact=False)
         self._keep(recalled=0, remote=0, spread=self.visited.rows.new_zeros(dim))
         self._keep(surprises=self.visited.rows.new_zeros(0, dim), stickiness=0.0, span=0.0)
+        self._keep(noise=0.0)
 
     @property
     def seen(self) -> int:
@@ -130,6 +135,14 @@ class Learner(Stateful):
             self.stickiness = (
                 2 * worst.values[worst.values > _SURPRISE]
             ).exp().sum().item() / fresh
+
+    def large_shortfall(self, beta: Tensor) -> float:
+        """A log density less its fit that few recent states exceed; inf if it fits no values."""
+        if not (self.on_values and self.surrogate.fitted and len(self.visited)):
+            return math.inf
+        points, values = self.visited.latest(beta, _RECENT_STATES)
+        shortfalls = values - self.surrogate._log_density(points)
+        return shortfalls.nanquantile(1 - _RARE_SHARE).nan_to_num(math.inf).item()
 
     def outposts(self, beta: Tensor, count: int) -> Tensor | None:
         """`count` points just beyond the typical ones, if there are enough of those to tell."""
@@ -188,8 +201,8 @@ class Learner(Stateful):
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
         margin = 0.15 if final else 0.4 if self.calm else 1.0
         # While the level moves, as it always does in tempering, no fit lasts long enough to repay
-        # a great effort. The noise has a variance of about `bias`.
-        self.surrogate._noise = math.sqrt(bias) if self.calm else math.inf
+        # a great effort. `bias` grows to the variance of the noise only as chains get lucky.
+        self.surrogate._noise = max(math.sqrt(bias), self.noise) if self.calm else math.inf
         self.surrogate._span = self.span
         self.surrogate.refit(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]

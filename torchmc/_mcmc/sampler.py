@@ -7,7 +7,7 @@ import torch
 
 from torchmc._kernels.base import Kernel, Phase
 from torchmc._kernels.kernel_hmc import KernelHMC
-from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._kernels.metropolis import Move, metropolis, with_threshold
 from torchmc._learn.leash import Leash
 from torchmc._learn.noise import NoiseGauge
 from torchmc._learn.survey import Survey
@@ -110,6 +110,7 @@ class Sampler(Stateful):
             new = self._clear_of_seams(new)
             self._finish_if_due(new)
             return new, info
+        state = with_threshold(state) if self.kernel._carries_threshold else state
         new, info = self.compiler.step(state, steps_left)
         if self.seams is not None:
             self.seams.note(new)
@@ -157,8 +158,8 @@ class Sampler(Stateful):
             return new, info
         if self.adapter is None:
             return self.kernel.step(state, self.density)
-        bias = 0.0 if self.noise is None else self.noise.bias
-        phase = Phase(progress, math.ceil(left * self.num_warmup), bias)
+        measured = () if self.noise is None else (self.noise.bias, self.noise.sd)
+        phase = Phase(progress, math.ceil(left * self.num_warmup), *measured)
         new, info = self.adapter.step(self.kernel, state, evaluate, phase)
         if self.survey is not None:
             self.survey.watch(state, new, info)

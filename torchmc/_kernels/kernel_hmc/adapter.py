@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc._kernels.base import Phase
+from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
@@ -43,6 +44,9 @@ _FEWEST_TO_TRUST, _FINE_ERROR = 1200, 0.02
 _UNEXPLORED = 1.0
 # Scouts seek out the places where chains would stick, so beyond this their count is not believed.
 _MAX_STICKINESS = 0.12
+# Lucky estimates hold chains in the tails too. Proposing those more often shortens such stays, and
+# costs little where noise rejects many moves anyway. The best rise in temperature is this over D.
+_WARMTH, _FEWEST_TO_WARM = 0.9, 4
 
 
 class SurrogateAdapter(WalkAdapter[Dynamics]):
@@ -87,7 +91,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def step(
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
-        self.bias = phase.noise_bias
+        self.bias, self.learner.noise = phase.noise_bias, phase.noise
         if not self.started and (recalled := self._recall(kernel, state, evaluate)):
             return recalled
         if self.emulator is not None:
@@ -232,9 +236,10 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))
         self.on_trial = final
         if final:
-            self._guard(kernel)
+            self._guard(kernel, state)
             self.scores.begin_trial()
         else:
+            kernel.held.fill_(math.inf)
             kernel.reach.mul_(1.5).clamp_(max=1.0)
             kernel._set_shares(
                 0.5 if self.scores.walk_is_better else 0.1, 0.05, 0.25 * self._daring
@@ -275,10 +280,14 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         overdue = fresh > max(3 * _TRIAL, 0.12 * self.learner.spent)
         if self.learner.last_fit and (overdue or (self.on_trial and self.scores.got_worse)):
             self._retune(kernel, state, final=True)
-        self._guard(kernel)
+        self._guard(kernel, state)
 
-    def _guard(self, kernel: Dynamics) -> None:
+    def _guard(self, kernel: Dynamics, state: State) -> None:
         """Share out the moves that rescue a stuck chain, in proportion to the fit's faults."""
+        noise = math.sqrt(self.bias)
+        # No walk frees a chain that a lucky estimate holds, so those are left alone.
+        kernel.held.fill_(self.learner.large_shortfall(state.beta[0]) + HELD + 2 * noise)
+        kernel.warmth.fill_(_WARMTH / max(self.learner.dim, _FEWEST_TO_WARM) * min(1.0, 2 * noise))
         guard = 0.1 if self.learner.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
         if self.scores.walk_is_better:
             kernel._set_shares(0.9, 0.01, 0.01)

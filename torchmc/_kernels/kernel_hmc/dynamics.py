@@ -8,6 +8,7 @@ from torch import distributions as dist
 
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
 from torchmc._kernels.constrained import draw
+from torchmc._kernels.kernel_hmc.choice import choose, log_choice_ratio
 from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.kernel_hmc.scouts import Scouts
@@ -20,9 +21,16 @@ from torchmc.surrogates._base import Surrogate
 
 
 class Dynamics(AdaptiveMetropolis):
-    """Moves along the gradient of `surrogate`, in coordinates that `shear` has straightened."""
+    """Moves along the gradient of `surrogate`, in coordinates that `shear` has straightened.
 
-    _keys = keys("surrogate shear jumps mass_root leap reach shares num_leaps num_segments")
+    Attributes:
+        held: The log density less the surrogate beyond which a chain needs a rescue; inf for never.
+        warmth: By how much the temperature at which ordinary moves see the surrogate exceeds 1.
+    """
+
+    _keys = keys(
+        "surrogate shear jumps mass_root leap reach shares held warmth num_leaps num_segments"
+    )
     _pieces = ("_leapfrog",)
     _frozen = False
     _may_emulate: bool
@@ -30,6 +38,8 @@ class Dynamics(AdaptiveMetropolis):
     leap: Tensor
     reach: Tensor
     shares: Tensor
+    held: Tensor
+    warmth: Tensor
     num_leaps: int
     num_segments: int
     surrogate: Surrogate
@@ -46,6 +56,8 @@ class Dynamics(AdaptiveMetropolis):
             leap=joint.new_ones(()),
             reach=joint.new_ones(()),
             shares=joint.new_zeros(3),
+            held=joint.new_full((), math.inf),
+            warmth=joint.new_zeros(()),
             num_leaps=0,
             num_segments=1,
         )
@@ -93,43 +105,53 @@ class Dynamics(AdaptiveMetropolis):
     def _mixed_step(
         self, state: State, evaluate: Evaluate, scouts: Scouts | None = None
     ) -> tuple[State, Info]:
-        """Make one of four kinds of move in each chain, chosen independently of its state.
+        """Make one of four kinds of move in each chain.
 
         Args:
             scouts: Warm-up only: proposals that are made to learn from, and are never accepted.
         """
         momenta = draw(self.proposal(state))
-        position, dim = self._points(state), state.position.shape[1]
-        choice, amount = torch.rand(2, len(position), 1, dtype=momenta.dtype, device=momenta.device)
-        kind = (choice > self.shares).sum(1, keepdim=True)
+        position = self._points(state) if scouts is None else scouts.start
+        walked, dim = self._walk(state.position), state.position.shape[1]
+        both = torch.cat([position, torch.cat([walked, position[:, dim:]], 1)])
+        level, walked_level = self.surrogate._log_density(both).chunk(2)
+        excess = state.log_prob - level - self.held
+        kind, amount = choose(self.shares, excess)[:, None], torch.rand_like(momenta[:, 0, :1])
         if scouts is not None:
-            position, kind = scouts.start, kind.masked_fill(scouts.near[:, None], SHORT)
+            kind = kind.masked_fill(scouts.near[:, None], SHORT)
             momenta[:, -1] += scouts.push
-        power = 1 / (1 + (kind == HOT) * amount * (3 / math.sqrt(dim + 1)))
+        power = 1 / (1 + self.warmth + (kind == HOT) * amount * (3 / math.sqrt(dim + 1)))
         leap = self.leap * self.reach * torch.where(kind == SHORT, 0.1 + 0.3 * amount, 1.0)
         # A move that is shortened on purpose, or thrown into a tail, must not jump back.
         may_jump = ((kind != SHORT) & (amount < self.reach**2))[:, 0]
         if scouts is not None:
             may_jump &= ~scouts.sent
-        end, log_correction = self._travel(position, momenta, leap, power, may_jump)
+        end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
         if scouts is not None:
             end = where_rows(scouts.placed, scouts.start, end)
 
-        kind = kind[:, 0]
-        walked = self._walk(state.position)
-        end = where_rows(kind == WALK, walked, end[:, :dim].to(walked))
-        log_correction = torch.where(kind == WALK, 0.0, log_correction).to(walked)
+        kind, walks = kind[:, 0], kind[:, 0] == WALK
+        proposed = evaluate(where_rows(walks, walked, end[:, :dim].to(walked)), state.beta)
+        new_excess = proposed.log_prob - walked_level.where(walks, end_level) - self.held
+        log_correction = (power[:, 0] * (level - end_level)).masked_fill_(walks, 0.0)
+        log_correction += log_choice_ratio(self.shares, kind, excess, new_excess)
         if scouts is not None:
-            pushed = scouts.sent & (kind != WALK)
+            pushed = scouts.sent & ~walks
             kind, log_correction = (
                 kind.masked_fill(pushed, HOT),
                 log_correction.masked_fill(pushed, -math.inf),
             )
-        new, info = metropolis(state, Move(evaluate(end, state.beta), log_correction))
+        new, info = metropolis(state, Move(proposed, log_correction.to(walked)))
         return new, MixtureInfo(info.accepted, info.log_ratio, info.proposed, kind=kind)
 
     def _travel(
-        self, position: Tensor, momenta: Tensor, leap: Tensor, power: Tensor, may_jump: Tensor
+        self,
+        position: Tensor,
+        level: Tensor,
+        momenta: Tensor,
+        leap: Tensor,
+        power: Tensor,
+        may_jump: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Run HMC on `exp(power * surrogate)`, one accepted or rejected segment per momentum.
 
@@ -137,9 +159,12 @@ class Dynamics(AdaptiveMetropolis):
         part is reversible. So the whole journey is too, and its proposal ratio is the ratio of that
         density. Fresh momenta also change the energy, which one long trajectory cannot, and which
         the tails need in order to mix.
+
+        Returns:
+            The end, and the surrogate there, which at `position` is `level`.
         """
         position = self.shear.straighten(position)
-        start = height = power[:, 0] * self._height(position)
+        height = power[:, 0] * level
         if self.jumps.useful:
             position, height = self.jumps.step(position, height, power, may_jump, self._height)
         force = self._force(position)
@@ -155,7 +180,7 @@ class Dynamics(AdaptiveMetropolis):
             position, force = end.where(accepted, position), end_force.where(accepted, force)
         if self.jumps.useful:
             position, height = self.jumps.step(position, height, power, may_jump, self._height)
-        return self.shear.bend(position), start - height
+        return self.shear.bend(position), height / power[:, 0]
 
     def _integrate(
         self,

@@ -56,6 +56,7 @@ class KernelHMC(Dynamics):
         self._may_emulate = surrogate is None
         self.adaptation = check_choice("adaptation", adaptation, ("warmup", "vanishing"))
         self.plain = step_size is not None
+        self._carries_threshold = not self.plain
         if self.plain:
             self.step_size = _range("step_size", step_size, check_positive)
             self.num_steps = _range("num_steps", num_steps, check_int)

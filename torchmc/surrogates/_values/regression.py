@@ -122,10 +122,12 @@ class ValueRegression(Surrogate):
 
     def _choose(self, cloud: Cloud, held: Tensor) -> tuple[Selection, Model]:
         (count, dim), possible = cloud.points.shape, trainable(cloud)
-        # A trained term that has won goes on, and spares the search among kernels.
+        # A trained term that has won goes on. It spares the search among kernels, unless noise may
+        # have hidden what they can do.
         kinds = [kind for kind in possible if kind in self._active]
-        selection = self._selection(cloud, 0 if kinds else self.max_centers)
-        model = selection.run()
+        noise = self._noise if self._noise < math.inf else 0.0
+        selection = self._selection(cloud, 0 if kinds and not noise else self.max_centers)
+        model = selection.run(noise)
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
         wanting = (self.error if kinds else model.error) > tolerable + self._noise
         if wanting and possible and count >= _RETRY_GROWTH * self._trained_on:

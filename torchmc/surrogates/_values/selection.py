@@ -12,6 +12,8 @@ from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadra
 
 # An error, in nats, that costs about 1% of acceptance; no richer model is tried below it.
 _GOOD_ENOUGH = 0.015
+# The error that a perfect fit shows, in standard deviations of the noise.
+_ERROR_OF_NOISE = 0.7
 _TRIAL_CENTRES = 128
 _POLYNOMIAL_WIDTH = 1.5
 _MAX_RANK = 4
@@ -85,7 +87,8 @@ class Selection:
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
         self.plain = Base([quadratic], regression)
 
-    def run(self) -> Model:
+    def run(self, noise: float = 0.0) -> Model:
+        """The best model, for values whose noise has the standard deviation `noise`."""
         cloud, dim = self.cloud, self.cloud.points.shape[1]
         plain = rich = self.plain
         best = Model(plain.terms, plain.regression.solve())
@@ -108,7 +111,7 @@ class Selection:
             return best
         if self.rank:
             quartic = self._try_quartic(plain, self.rank)
-            if quartic.error < 3 * _GOOD_ENOUGH:
+            if quartic.error < 3 * _GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
         best = model if model.beats(best, by=0.03) else best
