@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchmc._infer.evaluator import Evaluator, Ticket
-from torchmc._infer.events import Events, Tally
+from torchmc._infer.events import NUM_BINS, Events, Tally
 from torchmc._learn.atlas import Atlas, Pool, capped, log_cap, widening
 from torchmc._learn.evaluated import Evaluated, joined
 
@@ -74,7 +74,7 @@ class Check:
         before: The atlas of the check before this one, if it is known.
         picks: The candidates chosen for evaluation, of which the first `asked` have gone out.
         size: How many candidates have been drawn.
-        tally: Their weights under the surrogate, by event.
+        tally: Their weights under the surrogate, by region and event.
     """
 
     def __init__(self, atlas: Atlas, design: Design | None = None) -> None:
@@ -94,7 +94,7 @@ class Check:
         self.events = Events(
             pilot.points, pilot.owner, self._log_weights(pilot), len(atlas.patches)
         )
-        self.tally = Tally.empty(self.events)
+        self.tally = Tally.empty(self.events, len(atlas.patches))
         self.extend()
 
     def _log_weights(self, pool: Pool) -> Tensor:
@@ -107,7 +107,7 @@ class Check:
         wide = (power * pool.log_density - pool.log_proposal).minimum(wide_cap)
         logs = torch.stack([self._log_weights(pool), wide, torch.zeros_like(wide)], 1)
         parts = (logs - torch.stack(sums, 1)).exp() @ wide.new_tensor(_DESIGN)
-        return (self.atlas.efforts[pool.owner] * parts).clamp(max=self.design.top)
+        return (self.atlas.needs[pool.owner] * parts).clamp(max=self.design.top)
 
     @property
     def is_full(self) -> bool:
@@ -118,7 +118,8 @@ class Check:
         pool = self.atlas.draw(_BLOCK * (1 + len(self._blocks) // 4))
         design = self._design(pool)
         weights = (self._log_weights(pool) - self.design.log_scale).exp()
-        self.tally = self.tally.plus(self.events.bins(pool.points, pool.owner), weights)
+        bins = self.events.bins(pool.points, pool.owner)
+        self.tally = self.tally.plus(bins + NUM_BINS * pool.owner, weights)
         chosen = pool.take(torch.rand_like(design) * self.design.top < design)
         self.picks = _joined([self.picks, chosen])
         self._blocks.append(pool)

@@ -201,7 +201,8 @@ class Course:
             if self.previous is None or level > self.level - _SETBACK:
                 self.previous, self.level = self.check, level
                 if verdict is not None:
-                    surprises, measured = verdict.surprises, verdict.shares(len(self.atlas.patches))
+                    surprises, measured = verdict.surprises, verdict.shares
+                    self.atlas = self.atlas.judged(verdict.distances)
             else:
                 self.level -= _SETBACK
                 self.atlas = self.previous.atlas
@@ -243,7 +244,7 @@ class Course:
         assert self.atlas is not None
         growing = self.restless >= 1 or self.atlas.growth > self.tolerance / 2
         growing &= len(self.distances) < _MOST_SHORT_ROUNDS
-        batch = int(_GROWTH * self.learned / (4 if growing else 1))
+        batch = int(_GROWTH * max(self.evaluator.spent / 4, 0 if growing else self.learned))
         workers = self.evaluator.num_workers
         if workers > 1 and self.evaluator.seconds_per_call > self._fit_seconds / 4:
             batch = min(batch, 2 * workers)  # a fit costs less than the wait for a long round

@@ -30,14 +30,16 @@ def derived_at(
     layout, table = target.archive._layout("derived"), course.evaluator.table
     if not table.derived.shape[1]:
         return {}, []
-    real = answer.verdict.sample.rows.derived[kept] if answer.estimate.exact else None
+    sources = answer.sources[kept]
+    real = _widened(answer.verdict.sample.rows.derived, layout.size)[sources]
+    if answer.estimate.exact:
+        return layout.unpack(real), []
+    real[sources < 0] = math.nan
     table = table._replace(derived=_widened(table.derived, layout.size))
-    if real is not None:
-        return layout.unpack(_widened(real, layout.size)), []
     owner, learned = answer.check.atlas.log_joint(table.points).argmax(0), {}
     for name, columns in layout.columns.items():
         rows = table._replace(derived=table.derived[:, columns])
-        if (values := _learn(course, answer, kept, rows, owner)) is not None:
+        if (values := _learn(course, answer, kept, rows, owner, real[:, columns])) is not None:
             learned[name] = values.reshape(-1, *layout.shapes[name])
     return learned, [name for name in layout.shapes if name not in learned]
 
@@ -47,15 +49,19 @@ def _widened(flat: Tensor, size: int) -> Tensor:
 
 
 def _learn(
-    course: Course, answer: Answer, kept: Tensor, table: Evaluated, owner: Tensor
+    course: Course, answer: Answer, kept: Tensor, table: Evaluated, owner: Tensor, real: Tensor
 ) -> Tensor | None:
-    """`[N, K]` at the draws; None if rows that are left out in turn are predicted too poorly."""
+    """`[N, K]` at the draws; None if rows that are left out in turn are predicted too poorly.
+
+    Args:
+        real: `[N, K]`, at the draws that were evaluated; NaN at the others.
+    """
     model, atlas = course.model, answer.check.atlas
     points, regions, _, weights = (part[kept] for part in answer.draws)
-    values = points.new_full((len(points), table.derived.shape[1]), math.nan)
+    values = real.clone()
     misses = torch.zeros_like(values[0])
     for index, patch in enumerate(atlas.patches):
-        if not (wanted := regions == index).any():
+        if not (answer.estimate.emulated[index] and (wanted := regions == index).any()):
             continue
         own = (owner == index) & (table.log_density > patch.floor - model.dim)
         rows = table.take((own & table.derived.isfinite().all(1)).nonzero()[-_ROWS:, 0])

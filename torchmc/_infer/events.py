@@ -59,8 +59,9 @@ class Tally(NamedTuple):
     squares: Tensor
 
     @classmethod
-    def empty(cls, events: Events) -> "Tally":
-        zeros = events.edges.new_zeros(events.num_columns, NUM_BINS)
+    def empty(cls, events: Events, num_parts: int = 1) -> "Tally":
+        """With `NUM_BINS` bins for each of `num_parts`, side by side."""
+        zeros = events.edges.new_zeros(events.num_columns, num_parts * NUM_BINS)
         return cls(zeros, zeros)
 
     def plus(self, bins: Tensor, weights: Tensor) -> "Tally":
@@ -69,6 +70,10 @@ class Tally(NamedTuple):
             self.sums.scatter_add(1, bins, weights),
             self.squares.scatter_add(1, bins, weights.square()),
         )
+
+    def merged(self, parts: Tensor) -> "Tally":
+        """The sum of the parts in the mask `parts`."""
+        return Tally(*(parts.to(whole) @ whole.unflatten(1, (-1, NUM_BINS)) for whole in self))
 
     def variances(self, below: Tensor) -> Tensor:
         """Of the estimates of the probabilities `below`, for weights that sum to about one."""

@@ -18,14 +18,19 @@ _ALLOWED = 0.2
 _INVISIBLE = 0.01
 
 
-def output_misses(atlas: Atlas, verdict: Verdict, layout: Layout) -> Tensor:
-    """`[M]`, each output's mean error at the check's fresh evaluations; zero where it is slight."""
+def output_misses(atlas: Atlas, verdict: Verdict, emulated: Tensor, layout: Layout) -> Tensor:
+    """`[M]`, each output's mean error at the check's fresh evaluations; zero where it is slight.
+
+    Args:
+        emulated: `[G]` bool, the regions whose draws are the surrogate's.
+    """
     sample = verdict.sample
     usable = (verdict.weights > 0) & sample.rows.outputs.isfinite().all(1)
     rows = usable.nonzero()[:_ROWS, 0]
     real, weights = sample.rows.outputs[rows], verdict.weights[rows] / verdict.weights[rows].sum()
     guessed = atlas.outputs(sample.rows.points[rows], sample.owner[rows], layout.size)
-    misses, mean = weights @ (guessed - real).abs().nan_to_num(0.0), weights @ real
+    misses = (weights * emulated[sample.owner[rows]]) @ (guessed - real).abs().nan_to_num(0.0)
+    mean = weights @ real
     spread = (weights @ (real - mean).square()).sqrt()
     for part in layout.unpack(spread).values():
         if part.numel():

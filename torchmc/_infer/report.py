@@ -106,15 +106,21 @@ def _outputs(course: Course, answer: Answer | None, draws: Draws, kept: Tensor) 
         )
     assert course.model.simulator is not None
     layout = course.model.simulator.archive._layout("outputs")
-    found: dict[str, Any] = {"output_misses": output_misses(atlas, answer.verdict, layout)}
+    misses = output_misses(atlas, answer.verdict, answer.estimate.emulated, layout)
+    found: dict[str, Any] = {"output_misses": misses}
+
+    def outputs(rows: Tensor) -> Tensor:
+        sources, real = answer.sources[kept[rows], None], answer.verdict.sample.rows.outputs
+        guessed = atlas.outputs(draws.points[rows], draws.owner[rows], width)
+        return guessed.where(sources < 0, real[sources[:, 0]])
+
+    every = torch.arange(len(kept), device=kept.device)
     if len(kept) * width <= _PLAIN_NUMBERS:
-        return found | {"outputs": atlas.outputs(draws.points, draws.owner, width), "codec": None}
-    rows = systematic(draws.weights, 400)
-    typical = atlas.outputs(draws.points[rows], draws.owner[rows], width)
+        return found | {"outputs": outputs(every), "codec": None}
+    typical = outputs(systematic(draws.weights, 400))
     codec = fit_codec(typical, torch.ones_like(typical[:, 0]), always_positive(typical))
     size = max(1, _PLAIN_NUMBERS // width)
-    parts = zip(draws.points.split(size), draws.owner.split(size), strict=True)
-    codes = torch.cat([codec.encode(atlas.outputs(*part, width)) for part in parts])
+    codes = torch.cat([codec.encode(outputs(rows)) for rows in every.split(size)])
     keys = "logged", "centre", "scale", "basis"
     return found | {"outputs": codes, "codec": {key: getattr(codec, key) for key in keys}}
 

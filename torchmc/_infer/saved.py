@@ -32,7 +32,17 @@ _KEYS: dict[type, tuple[str, ...]] = {
     Network: ("layers", "squares"),
     Local: ("origin", "whitening", "regression", "codec", "fence", "rivalled", "doubt"),
     Doubt: ("log_size", "power"),
-    Patch: ("mixture", "origin", "log_mass", "floor", "peaks", "local", "age", "offset"),
+    Patch: (
+        "mixture",
+        "origin",
+        "log_mass",
+        "floor",
+        "peaks",
+        "local",
+        "age",
+        "offset",
+        "distance",
+    ),
     Pool: ("points", "owner", "log_proposal", "log_density", "size"),
     Design: ("levels", "log_scale", "top"),
 }

@@ -10,12 +10,15 @@ from torch import Tensor
 from torchmc._learn.coordinates import TURN
 from torchmc._learn.cover import fit_cover, remoteness
 from torchmc._learn.evaluated import Evaluated
+from torchmc._learn.gaps import widest_gap
 from torchmc._learn.mixture import Mixture, make_cloud
 from torchmc._learn.patch import Patch, Scorer
 from torchmc._weights import systematic
 
 # A region's share of the effort is its mass to this power, so that small ones are learned too.
 _EFFORT = 0.5
+# This share of the evaluations goes where the error is: by mass, times distance plus a little.
+_BY_ERROR, _LEAST_DISTANCE = 0.6, 0.05
 # A region this many nats below the whole is dropped, once it has had time to grow.
 _NEGLIGIBLE, _GRACE = 7.5, 3
 # Two regions are one if the smaller has this share of its mass where the larger could have drawn
@@ -39,6 +42,8 @@ _FORGOTTEN, _FEW_REGIONS = (4.0, 12.0), 2
 _MAX_COMPONENTS, _FEWEST_COMPONENTS = 40, 4
 # A region with under this share of the mass gets few new rows, and is fitted once in some rounds.
 _MINOR, _MINOR_ROUNDS = 0.01, 3
+# A region is divided at a gap if it has this share of the mass, and its surrogate this distance.
+_WORTH_DIVIDING, _HARD = 0.03, 0.25
 
 
 class Pool(NamedTuple):
@@ -112,6 +117,21 @@ class Atlas:
         shares = (_EFFORT * self.log_masses.clamp(min=-1e300)).softmax(0)
         return 0.9 * shares + 0.1 / len(shares)
 
+    @property
+    def needs(self) -> Tensor:
+        """`[G]`, each region's share of the evaluations."""
+        masses = self.log_masses.clamp(min=-1e300).softmax(0)
+        errors = masses * masses.new_tensor([p.distance + _LEAST_DISTANCE for p in self.patches])
+        return self.efforts.lerp(errors / errors.sum(), _BY_ERROR)
+
+    def judged(self, distances: Tensor) -> "Atlas":
+        """With the `distances` `[G]` that a check has found; NaN where it has found none."""
+        pairs = zip(self.patches, distances.tolist(), strict=True)
+        patches = [
+            patch if math.isnan(far) else replace(patch, distance=far) for patch, far in pairs
+        ]
+        return replace(self, patches=patches)
+
     def log_joint(self, points: Tensor) -> Tensor:
         """`[G, N]`, each region's part of the proposal's log density."""
         parts = [patch.log_proposal(self.model, points) for patch in self.patches]
@@ -180,6 +200,7 @@ class Atlas:
             if not (uncovered.sum() > _UNCOVERED and (move == 0 or weights[new].sum() > 0.002)):
                 break
         pairs = drawn_from._overlaps(pool)
+        atlas = atlas._divided(pool, table, {index for pair in pairs for index in pair})
         return replace(atlas._merged(pairs, table)._pruned()._scouting(surprises), growth=growth)
 
     def _curbed(self, pool: Pool, measured: Tensor | None) -> tuple["Atlas", Pool]:
@@ -281,6 +302,41 @@ class Atlas:
         afresh &= limit > _FEWEST_COMPONENTS
         mixture = fit_cover(last, clouds[0], clouds[1], limit, afresh=afresh)
         return replace(patch, mixture=mixture, origin=origin, log_mass=log_mass, floor=floor)
+
+    def _divided(self, pool: Pool, table: Evaluated, spared: set[int]) -> "Atlas":
+        """Make two of each hard region that has spread over separate places. New ones come last."""
+        patches, changed = list(self.patches), []
+        for index, share in enumerate(self.log_masses.softmax(0).tolist()):
+            patch = patches[index]
+            hard = patch.age > 1 and patch.distance > _HARD and share > _WORTH_DIVIDING
+            if hard and index not in spared and (halves := self._halves(index, pool)):
+                changed += [index, len(patches)]
+                patches[index] = halves[0]
+                patches.append(halves[1])
+        if changed:
+            claims = Atlas(self.model, patches).log_joint(table.points)
+            for index in changed:
+                foreign = claims.amax(0) - claims[index]
+                patches[index] = patches[index].refitted(self.model, table, foreign)
+        return Atlas(self.model, patches)
+
+    def _halves(self, index: int, pool: Pool) -> list[Patch]:
+        patch, slow, pool = self.patches[index], self.model.slow, pool.take(pool.owner == index)
+        columns = slow[~self.model.coordinates.periodic[slow]]
+        weights = capped(pool.log_density - pool.log_proposal).softmax(0)
+        if not len(weights) or (gap := widest_gap(pool.points[:, columns], weights)) is None:
+            return []
+        column, halves = columns[gap[0]], []
+        for side in torch.lt, torch.ge:
+            part = pool.take(side(pool.points[:, column], gap[1]))
+            kept = side(patch.mixture.centres[:, column], gap[1])
+            if not kept.any():
+                return []
+            shares, centres, factors = (whole[kept] for whole in patch.mixture)
+            mixture = Mixture(shares / shares.sum(), centres, factors)
+            half = replace(patch, mixture=mixture, local=None, age=1)
+            halves.append(self._moved(half, part, torch.zeros_like(part.log_density), True))
+        return halves
 
     def _overlaps(self, pool: Pool) -> list[tuple[int, int]]:
         if len(self.patches) == 1:

@@ -49,6 +49,7 @@ class Patch:
         local: The surrogate. Until there is one, the mixture stands in for it.
         age: How often it has been fitted.
         offset: Added to the surrogate; negative if that claims more mass than evaluations bear out.
+        distance: The total variation between the surrogate and the model, as last measured here.
     """
 
     mixture: Mixture
@@ -59,6 +60,7 @@ class Patch:
     local: Local | None = None
     age: int = 0
     offset: float = 0.0
+    distance: float = 0.0
 
     def log_proposal(self, model: Scorer, points: Tensor) -> Tensor:
         """`[N]`. It integrates to less than one if the mixture reaches past half a turn."""
