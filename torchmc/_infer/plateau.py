@@ -19,12 +19,16 @@ _LEVEL = 0.02
 
 
 def flat_coordinates(model: Model, peak: Peak) -> Generator[Tensor, Evaluated, Tensor]:
-    """`[D]` bool: the slow coordinates that can each move a prior sd, and change nothing."""
+    """`[D]` bool: the slow coordinates that can each move a prior sd, and change nothing.
+
+    One way is enough. A coordinate at the plateau's edge may be what keeps the model idle.
+    """
     steps = torch.eye(model.dim).to(peak.point)[model.slow]
-    steps *= (torch.randn_like(peak.point) - peak.point).sign()
-    rows = yield peak.point + steps
-    flat = torch.zeros_like(model.coordinates.periodic)
-    return flat.index_put_((model.slow,), is_level(model, peak, rows))
+    steps *= torch.ones_like(peak.point).copysign(peak.point)
+    level = is_level(model, peak, (yield peak.point + steps))
+    if level.any() and not level.all():
+        level[~level] = is_level(model, peak, (yield peak.point - steps[~level]))
+    return torch.zeros_like(model.coordinates.periodic).index_put_((model.slow,), level)
 
 
 def highest_plateau(model: Model, peaks: list[Peak]) -> Peak | None:

@@ -16,6 +16,9 @@ from torchmc._learn.evaluated import Evaluated
 
 # A peak this many nats of mass below the best is not worth counting, rough as masses are here.
 _MINOR = 7.0
+# More than this many peaks count as this many. Among so many, one is news only if it lies within
+# these nats of the best: low ones never stop turning up.
+_MANY, _NOTABLE = 10, 3.5
 # A peak that this many climbs have reached was not found by luck.
 _SURE_HITS = 3
 # Where a path between two points is tested. Simple fractions would meet evenly spaced modes.
@@ -96,7 +99,7 @@ class Search:
             return FEWEST_CLIMBS
         # The more peaks there are, even low ones, the smaller a basin is likely to be.
         minor = min(len(self.peaks) - len(major), 12)
-        patience = 2 + 4 * min(len(major), 10) + minor
+        patience = 2 + 4 * min(len(major), _MANY) + minor
         if (plateau := self.starts.plateau) is not None:
             patience += _SECOND_CLIMBS
         best = max(major, key=lambda peak: peak.log_mass)
@@ -267,5 +270,7 @@ class Search:
     def _note_news(self, peak: Peak, climber: Climber) -> None:
         was_major = any(peak is other for other in self.major)
         peak.point, peak.value, peak.factor = climber.point, climber.value, climber.factor
-        if not was_major and any(peak is other for other in self.major):
+        major = self.major
+        notable = len(major) <= _MANY or all(peak.log_mass > p.log_mass - _NOTABLE for p in major)
+        if not was_major and notable and any(peak is other for other in major):
             self.last_news = self.num_climbs + 1

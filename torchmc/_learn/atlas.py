@@ -19,8 +19,8 @@ from torchmc._weights import systematic
 _EFFORT = 0.5
 # This share of the evaluations goes where the error is: by mass, times distance plus a little.
 _BY_ERROR, _LEAST_DISTANCE = 0.6, 0.05
-# A region this many nats below the whole is dropped, once it has had time to grow.
-_NEGLIGIBLE, _GRACE = 7.5, 3
+# A region this many nats below the whole is dropped. The largest few have some rounds to grow.
+_NEGLIGIBLE, _GRACE, _MOST_SPARED = 7.5, 3, 4
 # Two regions are one if the smaller has this share of its mass where the larger could have drawn
 # it, and their surrogates agree there within these nats. Otherwise each is easier to learn alone.
 _OVERLAP, _AGREEMENT, _COMPARED = 0.25, 0.7, 100
@@ -385,10 +385,12 @@ class Atlas:
         return Atlas(self.model, patches)
 
     def _pruned(self) -> "Atlas":
-        total = self.log_masses.logsumexp(0).item()
-        patches = [
-            patch
+        least = self.log_masses.logsumexp(0).item() - _NEGLIGIBLE
+        young = [
+            patch.log_mass
             for patch in self.patches
-            if patch.log_mass >= total - _NEGLIGIBLE * (1 + max(0, _GRACE - patch.age) / 2)
+            if 0 < least - patch.log_mass <= _NEGLIGIBLE * (_GRACE - patch.age) / 2
         ]
-        return Atlas(self.model, patches)
+        spared = sorted(young)[-_MOST_SPARED:]
+        kept = [p for p in self.patches if p.log_mass >= least or p.log_mass in spared]
+        return Atlas(self.model, kept)
