@@ -14,8 +14,9 @@ from torch import Tensor
 
 from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._infer.events import NUM_BINS, Events, Tally
-from torchmc._learn.atlas import Atlas, Pool, capped, log_cap, widening
+from torchmc._learn.atlas import Atlas
 from torchmc._learn.evaluated import Evaluated, joined
+from torchmc._learn.pool import Pool, capped, log_cap, widening
 
 # Shares of the evaluations that follow the surrogate, a widened surrogate, and the proposal. The
 # last two see mass that the surrogate lacks, and teach it the tails.

@@ -10,6 +10,7 @@ from torchmc._infer.answer import Answer, corrected_answer, real_answer
 from torchmc._infer.check import Check
 from torchmc._infer.estimate import Estimate, Verdict, judge
 from torchmc._infer.evaluator import Evaluator
+from torchmc._infer.pace import Pace
 from torchmc._infer.peak import Peak
 from torchmc._infer.search import Search
 from torchmc._infer.starts import FEWEST_CLIMBS
@@ -18,11 +19,10 @@ from torchmc._learn.covariance import cholesky_or
 from torchmc._learn.mixture import Mixture
 from torchmc._learn.outposts import outposts
 from torchmc._learn.patch import Patch
+from torchmc._learn.refit import refitted
 
 # The share of a budget that the search may take before anything is learned.
 _SEARCH_SHARE = 0.55
-# Each round adds this share to the rows learned from, so fits cost a constant time per row.
-_GROWTH = 0.3
 # The share of the tolerance left to the finite number of the surrogate's own draws.
 _BLUR = 0.4
 _NUM_DRAWS = 10_000
@@ -31,15 +31,10 @@ _MAX_REGIONS = 48
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
-# Later rounds are of full length, so that a run that never settles still ends in linear time.
-_MOST_SHORT_ROUNDS = 30
 # A valley has few ends, in any number of dimensions.
 _MOST_OUTPOSTS = 150
 # Climbs after which a mode that was found only once is left at that, with a warning.
 _MOST_CLIMBS = 150
-# A region that creeps along a valley often pauses. So for this many rounds in which it has grown,
-# it must pass one more in which it does not.
-_ROUNDS_PER_DOUBT, _MOST_DOUBTS = 5, 3
 
 
 class Course:
@@ -47,29 +42,23 @@ class Course:
 
     Attributes:
         doing: A few words for the progress bar.
-        learned: How many evaluations have gone into the last fit.
         path: For each look at a check, the evaluations spent, the error and the log evidence.
         num_searched: How many rows of the table the first search left.
         num_examined: How many regions were known when the search last looked again.
-        num_grown: How many rounds have found mass on new ground.
-        restless: How many rounds must still pass without such signs.
-        distances: For each round, its `learned` and the total variation that was measured.
     """
 
     def __init__(self, evaluator: Evaluator, tolerance: float, exact: bool) -> None:
         self.evaluator, self.model, self.tolerance = evaluator, evaluator.model, tolerance
         self.exact = exact or self.model.noisy
-        self.search = Search(evaluator)
+        self.search, self.pace = Search(evaluator), Pace(evaluator, tolerance, self.exact)
         self.atlas: Atlas | None = None
         self.check: Check | None = None
         self.previous: Check | None = None
         self.answer: Answer | None = None
-        self.doing, self.learned = "drawing from the prior", 0
+        self.doing = "drawing from the prior"
         self.path: list[tuple[int, float, float]] = []
-        self.distances: list[tuple[int, float]] = []
         self.num_mapped, self.level = 0, -math.inf
-        self.num_searched = self.num_examined = self.num_grown = self.restless = 0
-        self._fit_seconds = 1.0
+        self.num_searched = self.num_examined = 0
 
     def flow(self) -> Iterator[None]:
         evaluator, search = self.evaluator, self.search
@@ -97,9 +86,8 @@ class Course:
                 self.num_examined = len(shapes)
                 continue
             yield from search.run(limit, more=2)
-            if search.num_climbs == before or search.num_climbs > _MOST_CLIMBS + 12 * len(
-                search.major
-            ):
+            most = _MOST_CLIMBS + 12 * len(search.major)
+            if search.num_climbs == before or search.num_climbs > most:
                 self._map_new_peaks()
                 if self.answer is not None:
                     return
@@ -128,7 +116,7 @@ class Course:
         for index in sorted(range(self.num_mapped, len(peaks)), key=lambda i: -masses[i]):
             peak = peaks[index]
             matters = masses[index] > top - 8 - model.dim / 2 and len(patches) < _MAX_REGIONS
-            if matters and self._region_of(peak) is None:
+            if matters and not self._is_known(peak):
                 mixture = Mixture(
                     peak.point.new_ones(1),
                     peak.point[None],
@@ -148,15 +136,14 @@ class Course:
             self.atlas = Atlas(model, patches)
             self.check = self.previous = self.answer = None
 
-    def _region_of(self, peak: Peak) -> int | None:
-        """The region whose surrogate already knows of `peak`."""
+    def _is_known(self, peak: Peak) -> bool:
+        """Whether some region's surrogate already knows of `peak`."""
         if self.atlas is None:
-            return None
-        index = int(self.atlas.log_joint(peak.point[None]).argmax())
-        patch, point = self.atlas.patches[index], peak.point[None]
+            return False
+        point = peak.point[None]
+        patch = self.atlas.patches[int(self.atlas.log_joint(point).argmax())]
         near = patch.radii(self.model, point).item() < math.sqrt(len(self.model.slow)) + 2
-        known = abs(patch.log_density(self.model, point) - peak.value) < 3
-        return index if known and near else None
+        return near and abs(patch.log_density(self.model, point).item() - peak.value) < 3
 
     def missing_share(self) -> float:
         """How much mass may lie in modes that were not found: Good and Turing's estimate."""
@@ -166,8 +153,10 @@ class Course:
         if self.search.num_climbs < FEWEST_CLIMBS * (2 if self.search.shortfall() > 0 else 1):
             return 2 / (2 + self.search.num_climbs)
         hits, shares = [0] * len(self.atlas.patches), self.atlas.log_masses.softmax(0).tolist()
-        for number, peak in enumerate(self.search.peaks):
-            owner = int(self.atlas.log_joint(peak.point[None]).argmax())
+        peaks = self.search.peaks
+        points = torch.cat([self.search.starts.tried[:0], *(peak.point[None] for peak in peaks)])
+        owners = self.atlas.log_joint(points).argmax(0).tolist()
+        for number, (peak, owner) in enumerate(zip(peaks, owners, strict=True)):
             for index, patch in enumerate(self.atlas.patches):
                 if number in patch.peaks or (index == owner and peak.value > patch.floor):
                     hits[index] += peak.hits
@@ -175,7 +164,7 @@ class Course:
         return lonely if lonely > self.tolerance / 2 else 0.0
 
     def _learn(self) -> Iterator[None]:
-        evaluator = self.evaluator
+        evaluator, pace = self.evaluator, self.pace
         while evaluator.left:
             assert self.atlas is not None
             if self.check is None:
@@ -186,15 +175,13 @@ class Course:
             if self.answer is not None or not evaluator.left:
                 return
             self.doing = "learning"
-            yield from self._explore()
-            self._feed(self.check)
+            if pace.is_creeping:
+                yield from self._explore(self.atlas)
+            if count := pace.calls_during_fit(self.atlas):  # the next fit uses them
+                self.check.ask(evaluator, count)
             yield
-            self.learned += self.check.asked
-            if verdict is not None and verdict.unseen > self.tolerance / 2:
-                self.num_grown += verdict.growth > self.tolerance / 3
-                self.restless = min(self.num_grown // _ROUNDS_PER_DOUBT, _MOST_DOUBTS)
-            else:
-                self.restless -= 1
+            pace.learned += self.check.asked
+            pace.end_round(verdict)
             # A surrogate that has invented a peak draws its region away from the real mass.
             level = -math.inf if verdict is None else verdict.real.log_evidence
             surprises, measured = evaluator.table.points[:0], None
@@ -208,52 +195,24 @@ class Course:
                 self.atlas = self.previous.atlas
             began = time.monotonic()
             table = self.atlas.without_spikes(evaluator.table, self.num_searched)
-            self.atlas, self.check = self.atlas.refitted(table, surprises, measured), None
-            self._fit_seconds = time.monotonic() - began
+            self.atlas, self.check = refitted(self.atlas, table, surprises, measured), None
+            pace.fit_seconds = time.monotonic() - began
 
-    def _explore(self) -> Iterator[None]:
-        """If the regions are creeping, evaluate points at their far ends."""
-        assert self.atlas is not None
-        evaluator, count = (
-            self.evaluator,
-            min(self._least_batch(), self.evaluator.left // 8, _MOST_OUTPOSTS),
-        )
-        if self.restless >= 1 and len(points := outposts(self.atlas, evaluator.table, count)):
+    def _explore(self, atlas: Atlas) -> Iterator[None]:
+        """Evaluate points at the far ends of the regions."""
+        evaluator = self.evaluator
+        count = min(self.pace.least_batch(atlas), evaluator.left // 8, _MOST_OUTPOSTS)
+        if len(points := outposts(atlas, evaluator.table, count)):
             ticket = evaluator.request(points)
             while ticket.answer is None:
                 yield
-            self.learned += len(points)
-
-    def _feed(self, check: Check) -> None:
-        """Queue enough points to keep the workers busy during a fit. The next one uses them."""
-        evaluator = self.evaluator
-        if evaluator.num_workers > 1:
-            rounds = 1 + 3 * self._fit_seconds / max(evaluator.seconds_per_call, 1e-9)
-            count = min(evaluator.num_workers * rounds, 4 * evaluator.num_workers + self._batch())
-            if (count := int(min(count, evaluator.left / 4))) > 0:
-                check.ask(evaluator, count)
-
-    def _least_batch(self) -> int:
-        assert self.atlas is not None
-        slow = len(self.model.slow)
-        least = 5 * (slow + 1) if self.model.has_outputs else (slow + 4) * (slow + 9) // 2 + 10
-        return int(least * len(self.atlas.patches) ** 0.8)
-
-    def _batch(self) -> int:
-        """A region grows by the round and not by the row, so its rounds are short meanwhile."""
-        assert self.atlas is not None
-        growing = self.restless >= 1 or self.atlas.growth > self.tolerance / 2
-        growing &= len(self.distances) < _MOST_SHORT_ROUNDS
-        batch = int(_GROWTH * max(self.evaluator.spent / 4, 0 if growing else self.learned))
-        workers = self.evaluator.num_workers
-        if workers > 1 and self.evaluator.seconds_per_call > self._fit_seconds / 4:
-            batch = min(batch, 2 * workers)  # a fit costs less than the wait for a long round
-        return max(self._least_batch(), batch)
+            self.pace.learned += len(points)
 
     def _measure(self, check: Check) -> Generator[None, None, Verdict | None]:
         """Evaluate fresh points until the check passes, or a new fit promises to pass sooner."""
-        evaluator, goal = self.evaluator, max(self._batch(), check.asked)
-        self.doing = "checking"
+        evaluator, pace = self.evaluator, self.pace
+        self.doing, batch = "checking", pace.batch(check.atlas)
+        goal = max(min(batch, pace.glance(check.atlas)), check.asked)
         while True:
             goal = int(min(goal, check.asked + evaluator.left))
             while check.num_answered < goal and (check.asked < goal or evaluator.num_pending):
@@ -270,22 +229,27 @@ class Course:
             verdict = judge(check) if count else None
             if verdict is None:
                 return None
+            if max(goal, count) < batch and evaluator.left:
+                if pace.has_relapsed(verdict) and evaluator.left > 2 * count:
+                    break
+                goal = batch
+                continue
             estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
             needed = self._needed(estimate, count)
             self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
-            if self.restless >= 1 and evaluator.left > 2 * max(count, min(needed, self.learned)):
-                self.distances.append((self.learned, verdict.distance))
-                return verdict
+            if pace.is_creeping and evaluator.left > 2 * max(count, min(needed, pace.learned)):
+                break
             if needed <= count:
                 answer = self.conclude(check)
                 if answer is not None and answer.error <= self.tolerance:
                     self.answer = answer
                     return verdict
                 needed = 1.5 * count
-            if not evaluator.left or self._refit_pays(verdict, needed, count):
-                self.distances.append((self.learned, verdict.distance))
-                return verdict
+            if not evaluator.left or pace.refit_pays(check, verdict, needed):
+                break
             goal = count + min(max(math.ceil(1.05 * needed) - count, count // 8 + 4), 2 * count)
+        pace.distances.append((pace.learned, verdict.distance))
+        return verdict
 
     def _routes(self, verdict: Verdict) -> list[Estimate]:
         return [verdict.real] if self.exact else [verdict.real, verdict.corrected]
@@ -295,27 +259,6 @@ class Course:
         room = max(self.tolerance - estimate.bias, 0.0) ** 2
         room -= min(estimate.blur, _BLUR * self.tolerance) ** 2
         return count * estimate.noise**2 / room if room > 0 else 1e12
-
-    def _refit_pays(self, verdict: Verdict, needed: float, count: int) -> bool:
-        """Whether a better surrogate would repay beginning the check afresh."""
-        assert self.check is not None
-        left = self.evaluator.left
-        if not self.learned or verdict.unseen > self.tolerance / 2:
-            return needed > 2 * count and left > count / 2
-        # The squared error is taken to fall as a power of the rows, at the rate last seen.
-        rate = 1.5
-        earlier = [(rows, far) for rows, far in self.distances[-2:] if 0 < rows < self.learned]
-        if earlier and 0 < verdict.distance < 0.6:
-            rows, far = earlier[0]
-            rate = 2 * math.log((far + 1e-9) / verdict.distance) / math.log(self.learned / rows)
-        gain = (self.learned / (self.learned + count)) ** min(max(rate, 0.4), 3.0)
-        least = 0.0
-        if self.exact:
-            least = (self.check.events.multiplier / 2 / self.tolerance) ** 2 * 1.2
-        after = max(least + max(needed - least, 0.0) * gain, self._batch())
-        if needed <= left + count:
-            return after < needed - count
-        return after / left < needed / (left + count) and left > count / 2
 
     def settle(self) -> None:
         """With no more evaluations to come, take the better answer of the last two checks."""

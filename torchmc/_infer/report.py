@@ -12,7 +12,8 @@ from torchmc._infer.course import Course
 from torchmc._infer.derived import derived_at
 from torchmc._infer.misses import output_misses
 from torchmc._infer.modes import find_modes
-from torchmc._learn.atlas import Atlas, capped
+from torchmc._learn.atlas import Atlas
+from torchmc._learn.pool import capped
 from torchmc._results.particles import make_result
 from torchmc._results.posterior import Posterior
 from torchmc._state import State

@@ -11,12 +11,13 @@ from torchmc._infer.course import Course
 from torchmc._infer.model import Model
 from torchmc._infer.peak import Peak
 from torchmc._infer.search import Search
-from torchmc._learn.atlas import Atlas, Pool
+from torchmc._learn.atlas import Atlas
 from torchmc._learn.coordinates import Coordinates
 from torchmc._learn.doubt import Doubt
 from torchmc._learn.local import Local
 from torchmc._learn.mixture import Mixture
 from torchmc._learn.patch import Patch
+from torchmc._learn.pool import Pool
 from torchmc.surrogates._emulators.network import Network
 from torchmc.surrogates._emulators.outputs import Codec
 from torchmc.surrogates._emulators.process import Process
@@ -24,7 +25,7 @@ from torchmc.surrogates._emulators.process import Process
 # The keys of the file. Each names an attribute, and an argument, of its class. One that is younger
 # than a file takes its default.
 _KEYS: dict[type, tuple[str, ...]] = {
-    Coordinates: ("centre", "scale", "periodic", "flat"),
+    Coordinates: ("centre", "scale", "periodic", "flat", "spans"),
     Peak: ("point", "value", "factor", "hits", "flat"),
     Mixture: ("shares", "centres", "factors"),
     Codec: ("logged", "centre", "scale", "basis"),
@@ -133,14 +134,14 @@ def pack_course(course: Course) -> dict[str, Any]:
         "atlas": _pack_atlas(course.atlas),
         "check": _pack_check(course.check),
         "previous": _pack_check(course.previous),
-        "learned": course.learned,
+        "learned": course.pace.learned,
         "level": course.level,
         "num_searched": course.num_searched,
         "num_examined": course.num_examined,
-        "num_grown": course.num_grown,
-        "restless": course.restless,
+        "num_grown": course.pace.num_grown,
+        "restless": course.pace.restless,
         "path": list(course.path),
-        "distances": list(course.distances),
+        "distances": list(course.pace.distances),
     }
 
 
@@ -151,8 +152,8 @@ def restore_course(course: Course, saved: Mapping[str, Any]) -> None:
     course.previous = _unpack_check(course, saved["previous"])
     if course.check and course.previous:
         course.check.before = course.previous.atlas
-    course.num_mapped, course.learned = saved["num_mapped"], saved["learned"]
+    course.num_mapped, course.pace.learned = saved["num_mapped"], saved["learned"]
     course.level, course.num_searched = saved["level"], saved["num_searched"]
     course.num_examined = saved["num_examined"]
-    course.num_grown, course.restless = saved["num_grown"], saved["restless"]
-    course.path, course.distances = list(saved["path"]), list(saved["distances"])
+    course.pace.num_grown, course.pace.restless = saved["num_grown"], saved["restless"]
+    course.path, course.pace.distances = list(saved["path"]), list(saved["distances"])
