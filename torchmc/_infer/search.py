@@ -25,8 +25,10 @@ _SURE_HITS = 3
 _PROBES = 0.41, 0.73
 # A second look draws up to this many times the first's starts, and so does a search from a plateau.
 _SECOND_DRAWS = 10
-# It makes this many climbs if there are several modes. If there is one, it brings the climbs to
-# this total: a mode that one climb in ten leads to is otherwise missed as often as not.
+# It makes this many climbs if there are several modes.
+_SCREENED_CLIMBS = 6
+# If there is one, it brings the climbs to this total: a mode that one climb in ten leads to is
+# otherwise missed as often as not.
 _SECOND_CLIMBS = 13
 # It adds little to a search that has made this many times as many.
 _THOROUGH = 4
@@ -34,8 +36,23 @@ _THOROUGH = 4
 _PLATEAU_DRAWS = 1 / 3
 # The rules that take turns: at first, and in a second look at one mode or at several.
 _FIRST_RULES = Rule.HIGHEST, Rule.ODD_AND_HIGH
-_RULES_FOR_ONE = Rule.ODDEST, *[Rule.FURTHEST] * 2, Rule.ODD_AND_HIGH, *[Rule.FURTHEST] * 2
-_RULES_FOR_SEVERAL = Rule.ODDEST, Rule.ODD_AND_HIGH, Rule.FURTHEST
+_RULES_FOR_ONE = (
+    Rule.ASTRAY,
+    Rule.FURTHEST,
+    Rule.ODDEST,
+    Rule.FURTHEST,
+    Rule.ASTRAY,
+    Rule.FURTHEST,
+    Rule.ODD_AND_HIGH,
+)
+_RULES_FOR_SEVERAL = (
+    Rule.ASTRAY,
+    Rule.ODDEST,
+    Rule.ASTRAY,
+    Rule.ODD_AND_HIGH,
+    Rule.ASTRAY,
+    Rule.FURTHEST,
+)
 
 
 @dataclass
@@ -58,7 +75,7 @@ class Search:
         self.evaluator, self.model = evaluator, evaluator.model
         self.starts = Starts(evaluator)
         self.peaks: list[Peak] = []
-        self.num_climbs = self.last_news = self._launched = 0
+        self.num_climbs = self.last_news = self._launched = self._turn = 0
         self._climbs: list[_Climb] = []
         slow = len(self.model.slow)
         # What a climb costs, roughly.
@@ -117,7 +134,7 @@ class Search:
         evaluator, starts, fewest = self.evaluator, self.starts, self.num_climbs + more
         if not starts or self.model.noisy:
             return
-        self._launched = self.num_climbs
+        self._launched, self._turn = self.num_climbs, 0 if shapes else self.num_climbs
         while True:
             self._advance()
             # Quick climbs end at low peaks, so those that overtook another count as half.
@@ -163,12 +180,26 @@ class Search:
         Where there are several modes there are often more, so the prior is drawn from again.
         """
         several = len(shapes) > 1
-        if self.num_climbs >= _THOROUGH * _SECOND_CLIMBS:
+        if self.num_climbs >= _THOROUGH * _SECOND_CLIMBS and self.model.has_outputs:
             return
         if several:
             count = min(2 * len(shapes), _SECOND_DRAWS) * self.starts.usual
-            yield from self.starts.draw(count, limit)
-        if (more := _SECOND_CLIMBS - (0 if several else self.num_climbs)) > 0:
+            yield from self.starts.draw(
+                max(count - self.starts.num_drawn + self.starts.usual, 0), limit
+            )
+        # A simulator's climbs are so short that with one mode the tests would cost as much.
+        screens = (
+            bool(self.starts)
+            and not self.starts.plateau
+            and (several or not self.model.has_outputs)
+        )
+        if screens:
+            yield from self.starts.screen(shapes, limit)
+        if (
+            more := _SCREENED_CLIMBS
+            if several
+            else max(_SECOND_CLIMBS - self.num_climbs, 2 * screens)
+        ) > 0:
             yield from self.run(limit, more, shapes)
 
     def _has_idle(self) -> bool:
@@ -190,7 +221,7 @@ class Search:
 
     def _launch(self, shapes: Sequence[Peak]) -> bool:
         rules = _RULES_FOR_SEVERAL if shapes[1:] else _RULES_FOR_ONE if shapes else _FIRST_RULES
-        start = self.starts.take(rules[self._launched % len(rules)], list(shapes) or self.major)
+        start = self.starts.take(rules[self._turn % len(rules)], list(shapes) or self.major)
         if start is None:
             return False
         climber = new_climber(self.model, start, self.evaluator.table)
@@ -201,6 +232,7 @@ class Search:
             ticket = self.evaluator.request(points)
             self._climbs.append(_Climb(climber, course, ticket, self._launched))
         self._launched += 1
+        self._turn += 1
         return True
 
     def _distance(self, peak: Peak, points: Tensor) -> Tensor:

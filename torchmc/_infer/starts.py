@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._infer.peak import Peak
 from torchmc._infer.plateau import is_level, moved_onto
+from torchmc._infer.screen import allegiances, peak_heights
 from torchmc._learn.coordinates import TURN
 from torchmc._learn.evaluated import Evaluated, joined
 
@@ -32,6 +33,8 @@ class Rule(enum.Enum):
     ODD_AND_HIGH = enum.auto()
     # High starts crowd round the known modes, so this goes where no climb has begun.
     FURTHEST = enum.auto()
+    # Of those that have been screened, the one whose slope leads least towards a known peak.
+    ASTRAY = enum.auto()
 
 
 class Starts:
@@ -53,7 +56,7 @@ class Starts:
         self.usual = (6 if self.model.has_outputs else 20) * (len(self.model.slow) + 1)
         self.plateau: Peak | None = None
         self._awaited: list[Ticket] = []
-        self._gaps = self.tried[:, 0]
+        self._gaps = self._allegiances = self.tried[:, 0]
 
     def __len__(self) -> int:
         return 0 if self.rows is None else len(self.rows.points)
@@ -110,6 +113,23 @@ class Starts:
                     continue
             yield
 
+    def screen(self, peaks: list[Peak], limit: float) -> Iterator[None]:
+        """Test which starts lead to the known `peaks`, as far as `limit` allows."""
+        assert self.rows is not None
+        wanted = slice(max(int(min(limit - self.evaluator.spent, self.evaluator.left)) // 4, 0))
+        if not len((rows := self.rows.take(wanted)).points):
+            return
+        known = self._allegiances[wanted]
+        tests = allegiances(self.model, rows, known, peaks, self._drops(rows, peaks)[1])
+        try:
+            ticket = self.evaluator.request(next(tests))
+            while True:
+                while ticket.answer is None:
+                    yield
+                ticket = self.evaluator.request(tests.send(ticket.answer))
+        except StopIteration as end:
+            self._allegiances[: len(known)] = end.value
+
     def collect(self) -> None:
         """Take in the draws that have been evaluated."""
         answers = [ticket.answer for ticket in self._awaited if ticket.answer is not None]
@@ -125,6 +145,7 @@ class Starts:
             for other in self.tried:
                 gaps = gaps.minimum(self._distances(rows.points, other))
             self._gaps = torch.cat([self._gaps, gaps])
+            self._allegiances = torch.cat([self._allegiances, torch.full_like(gaps, -math.inf)])
 
     def _distances(self, points: Tensor, other: Tensor) -> Tensor:
         return (self.model.coordinates.near(points, other) - other)[:, self.model.slow].norm(dim=1)
@@ -144,6 +165,8 @@ class Starts:
             scores = scores - self.model.log_prior(rows.points)
             live = free & ~self._on_plateau(rows, self.plateau)
             free = live if live.any() else free
+        elif rule is Rule.ASTRAY and (astray := free & self._allegiances.isfinite()).any():
+            scores, free = -self._allegiances, astray
         elif rule is Rule.FURTHEST:
             scores = self._gaps * (scores >= scores.median())
         elif rule is not Rule.HIGHEST and peaks:
@@ -162,14 +185,14 @@ class Starts:
 
     def _oddness(self, starts: Evaluated, peaks: list[Peak], *, high: bool) -> Tensor:
         """`[N]`, the higher the less each start has fallen for its distance from the peaks."""
+        drops, ratios = self._drops(starts, peaks)
+        return -ratios.amax(0) * ((drops.amax(0) + self.model.dim).sqrt() if high else 1.0)
+
+    def _drops(self, starts: Evaluated, peaks: list[Peak]) -> tuple[Tensor, Tensor]:
+        """`[P, N]`: how far each start lies below each peak, and that over its squared distance."""
         model = self.model
-        tops = starts._replace(
-            points=torch.stack([peak.point for peak in peaks]),
-            log_density=starts.points.new_tensor([peak.value for peak in peaks]),
-        )
-        drops = (model.plain_log_density(tops)[:, None] - model.plain_log_density(starts)).relu()
+        drops = (peak_heights(model, peaks)[:, None] - model.plain_log_density(starts)).relu()
         offsets = torch.stack([model.coordinates.offsets(starts.points, p.point) for p in peaks])
         factors = torch.stack([peak.factor for peak in peaks])
         distances = torch.linalg.solve(factors, offsets.mT).square().sum(1)
-        ratios = ((drops + 1) / (distances + 1)).amax(0).nan_to_num(1e100, 1e100)
-        return -ratios * ((drops.amax(0) + model.dim).sqrt() if high else 1.0)
+        return drops, ((drops + 1) / (distances + 1)).nan_to_num(1e100, 1e100)
