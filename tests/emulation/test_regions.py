@@ -1,14 +1,16 @@
-"""Regions are divided, curbed and dropped, and a rough one is answered by evaluations."""
+"""Regions are found, divided, curbed and dropped, and a rough one is answered by evaluations."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from infer.decay import Counted, Truth, black_box, infer
-from scipy import stats
 
+from torchmc._infer.answer import corrected_answer
+from torchmc._infer.check import Check
+from torchmc._infer.peak import Peak
+from torchmc._infer.screen import Screen
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.coordinates import Coordinates
 from torchmc._learn.evaluated import Evaluated
@@ -24,6 +26,7 @@ MODEL = SimpleNamespace(
     slow=torch.arange(2),
     has_outputs=False,
     log_density=lambda points, values: values[:, 0],
+    plain_log_density=lambda rows: rows.log_density,
 )
 
 
@@ -85,21 +88,46 @@ def test_a_region_cannot_claim_far_more_mass_than_was_measured_in_it():
     assert smaller_share(0.99, 0.01) < 0.06
 
 
-def test_a_rough_mode_gets_real_draws_and_a_smooth_one_the_surrogates():
-    def smooth(p):
-        left = np.log(0.8) - ((p["a"] + 3) ** 2 + p["b"] ** 2) / (2 * 0.5**2)
-        right = np.log(0.2) - ((p["a"] - 3) ** 2 + p["b"] ** 2) / (2 * 0.5**2)
-        return np.logaddexp(left, right)
+def test_a_rough_region_gets_real_draws_and_a_smooth_one_the_surrogates():
+    torch.manual_seed(0)
+    atlas = Atlas(MODEL, [region(-8), region(8)])
+    table = evaluated(atlas)
+    check = Check(refitted(atlas, table, table.points[:0], None))
 
-    def rough(p):  # no fit can learn this ripple, and it leaves all masses as they are
-        ripple = np.where(np.sin(3e3 * p["b"]) > 0.5, 2.6, 0.2) if p["a"] > 0 else 1.0
-        return smooth(p) + np.log(ripple)
+    def request(points):  # no fit can learn this ripple, which halves the upper region's mass
+        values = (-(points - points.new_tensor([0, 8]) * points.sign()).square().sum(1)) / 2
+        ripple = torch.where((3e3 * points[:, 0]).sin() > 0.5, 1.4, 0.05).log()
+        values += ripple * (points[:, 1] > 0)
+        answer = Evaluated(points, values, values[:, None], points[:, :0])
+        return SimpleNamespace(points=points, answer=answer, skipped=[])
 
-    fn, prior = Counted(rough), {"a": stats.uniform(-6, 12), "b": stats.uniform(-6, 12)}
-    posterior = infer(black_box(fn, prior))
-    Truth(smooth, prior, a=(-6, 6), b=(-4, 4)).check(posterior)
-    draws = torch.stack(list(posterior.samples.values()), 1)
-    gaps = (draws[:, 0, None] - draws.new_tensor(fn.points)[:, 0]).abs().amin(1)
-    assert not posterior.exact
-    assert (gaps[draws[:, 0] > 1] < 1e-12).all()
-    assert (gaps[draws[:, 0] < -1] > 1e-12).double().mean() > 0.5
+    check.ask(SimpleNamespace(request=request), 1500)
+    answer = corrected_answer(check, 20_000, 5000)
+    upper = answer.draws.points[:, 1] > 0
+    assert ((answer.sources >= 0) == upper).all()
+    assert (answer.verdict.sample.rows.points[answer.sources] == answer.draws.points)[upper].all()
+    assert answer.error < answer.verdict.real.error
+    assert answer.draws.weights[upper].sum() == pytest.approx(1 / 3, abs=answer.error)
+    miss = answer.estimate.log_evidence - math.log(3 * math.pi)
+    assert abs(miss) < 4 * answer.estimate.log_evidence_error < 0.15
+
+
+def test_the_screen_doubts_most_the_points_in_an_unknown_basin():
+    centres, widths = ONES.new_tensor([[-4, 0], [4, 0], [1, 4]]), ONES.new_tensor([1, 1, 0.4])
+
+    def rows(points):
+        parts = -(torch.cdist(points, centres) / widths).square() / 2
+        return Evaluated(points, parts.amax(1), parts, points[:, :0])
+
+    torch.manual_seed(0)
+    starts, screen = rows(20 * torch.rand(300, 2, dtype=torch.float64) - 10), Screen(MODEL)
+    peaks = [Peak(centre, 0.0, ONES.diag()) for centre in centres[:2]]
+    tests = screen.run(starts, peaks, torch.rand(2, 300) + starts.outputs.T[:2])
+    asked = [next(tests)]
+    with contextlib.suppress(StopIteration):
+        while True:
+            asked.append(tests.send(rows(asked[-1])))
+    hidden = starts.outputs.argmax(1) == 2
+    assert hidden.sum() < 20
+    assert hidden[screen.doubts.topk(3).indices].all()  # as many as get a climb
+    assert sum(map(len, asked)) < 1.2 * 300

@@ -25,34 +25,21 @@ _SURE_HITS = 3
 _PROBES = 0.41, 0.73
 # A second look draws up to this many times the first's starts, and so does a search from a plateau.
 _SECOND_DRAWS = 10
-# It makes this many climbs if there are several modes.
-_SCREENED_CLIMBS = 6
+# It makes this many climbs if there are several modes, and this many at least after a screen.
+_CLIMBS_FOR_SEVERAL, _FEWEST_AFTER_SCREEN = 6, 2
 # If there is one, it brings the climbs to this total: a mode that one climb in ten leads to is
 # otherwise missed as often as not.
 _SECOND_CLIMBS = 13
-# It adds little to a search that has made this many times as many.
+# It adds little to a simulator's search that has made this many times as many.
 _THOROUGH = 4
 # Few draws rise above a plateau, so this share of the evaluations goes on drawing.
 _PLATEAU_DRAWS = 1 / 3
 # The rules that take turns: at first, and in a second look at one mode or at several.
 _FIRST_RULES = Rule.HIGHEST, Rule.ODD_AND_HIGH
-_RULES_FOR_ONE = (
-    Rule.ASTRAY,
-    Rule.FURTHEST,
-    Rule.ODDEST,
-    Rule.FURTHEST,
-    Rule.ASTRAY,
-    Rule.FURTHEST,
-    Rule.ODD_AND_HIGH,
-)
-_RULES_FOR_SEVERAL = (
-    Rule.ASTRAY,
-    Rule.ODDEST,
-    Rule.ASTRAY,
-    Rule.ODD_AND_HIGH,
-    Rule.ASTRAY,
-    Rule.FURTHEST,
-)
+_RULES_FOR_ONE: tuple[Rule, ...] = Rule.ASTRAY, Rule.FURTHEST, Rule.ODDEST, Rule.FURTHEST
+_RULES_FOR_ONE += Rule.ASTRAY, Rule.FURTHEST, Rule.ODD_AND_HIGH
+_RULES_FOR_SEVERAL: tuple[Rule, ...] = Rule.ASTRAY, Rule.ODDEST, Rule.ASTRAY, Rule.ODD_AND_HIGH
+_RULES_FOR_SEVERAL += Rule.ASTRAY, Rule.FURTHEST
 
 
 @dataclass
@@ -175,31 +162,23 @@ class Search:
         self._climbs.clear()
 
     def look_again(self, shapes: list[Peak], limit: float) -> Iterator[None]:
-        """Climb from the starts that lie highest above the measured `shapes` of the known modes.
+        """Climb from the starts that the measured `shapes` of the known modes explain least.
 
         Where there are several modes there are often more, so the prior is drawn from again.
         """
-        several = len(shapes) > 1
-        if self.num_climbs >= _THOROUGH * _SECOND_CLIMBS and self.model.has_outputs:
+        starts, has_outputs = self.starts, self.model.has_outputs
+        if has_outputs and self.num_climbs >= _THOROUGH * _SECOND_CLIMBS:
             return
-        if several:
-            count = min(2 * len(shapes), _SECOND_DRAWS) * self.starts.usual
-            yield from self.starts.draw(
-                max(count - self.starts.num_drawn + self.starts.usual, 0), limit
-            )
+        more = _SECOND_CLIMBS - self.num_climbs
+        if several := len(shapes) > 1:
+            goal = (1 + min(2 * len(shapes), _SECOND_DRAWS)) * starts.usual
+            yield from starts.draw(max(goal - starts.num_drawn, 0), limit)
+            more = _CLIMBS_FOR_SEVERAL
         # A simulator's climbs are so short that with one mode the tests would cost as much.
-        screens = (
-            bool(self.starts)
-            and not self.starts.plateau
-            and (several or not self.model.has_outputs)
-        )
-        if screens:
-            yield from self.starts.screen(shapes, limit)
-        if (
-            more := _SCREENED_CLIMBS
-            if several
-            else max(_SECOND_CLIMBS - self.num_climbs, 2 * screens)
-        ) > 0:
+        if starts and starts.plateau is None and (several or not has_outputs):
+            yield from starts.screen(shapes, limit)
+            more = max(more, _FEWEST_AFTER_SCREEN)
+        if more > 0:
             yield from self.run(limit, more, shapes)
 
     def _has_idle(self) -> bool:

@@ -1,16 +1,18 @@
 """Where climbs begin: draws from the prior, and the choice among them."""
 
+import contextlib
 import enum
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._infer.peak import Peak
 from torchmc._infer.plateau import is_level, moved_onto
-from torchmc._infer.screen import allegiances, peak_heights
+from torchmc._infer.screen import Screen, peak_heights
 from torchmc._learn.coordinates import TURN
 from torchmc._learn.evaluated import Evaluated, joined
 
@@ -22,6 +24,8 @@ _SPACING = 0.3
 _SPAN = 0.9
 # Once there is a start, the prior is drawn from at most this many times as often as is usual.
 _MOST_DRAWS = 30
+# Evaluations that must be left for each start that is screened: its tests, and a share for climbs.
+_SCREEN_COST = 4
 
 
 class Rule(enum.Enum):
@@ -33,7 +37,7 @@ class Rule(enum.Enum):
     ODD_AND_HIGH = enum.auto()
     # High starts crowd round the known modes, so this goes where no climb has begun.
     FURTHEST = enum.auto()
-    # Of those that have been screened, the one whose slope leads least towards a known peak.
+    # Of those that have been screened, the one whose slope the known peaks explain least.
     ASTRAY = enum.auto()
 
 
@@ -56,7 +60,7 @@ class Starts:
         self.usual = (6 if self.model.has_outputs else 20) * (len(self.model.slow) + 1)
         self.plateau: Peak | None = None
         self._awaited: list[Ticket] = []
-        self._gaps = self._allegiances = self.tried[:, 0]
+        self._gaps, self._screen = self.tried[:, 0], Screen(self.model)
 
     def __len__(self) -> int:
         return 0 if self.rows is None else len(self.rows.points)
@@ -86,6 +90,8 @@ class Starts:
         if spans and len(points) >= self.usual:
             self.num_drawn = self.usual
             self._offer(stored)
+            # Most were picked by an earlier run, and testing them all would cost as much again.
+            self._screen.doubts = torch.zeros_like(self._gaps)
         else:  # the others would all lead to the same peak, and pass for independent climbs
             self._offer(stored.take(stored.log_density.argmax()[None]))
 
@@ -116,19 +122,19 @@ class Starts:
     def screen(self, peaks: list[Peak], limit: float) -> Iterator[None]:
         """Test which starts lead to the known `peaks`, as far as `limit` allows."""
         assert self.rows is not None
-        wanted = slice(max(int(min(limit - self.evaluator.spent, self.evaluator.left)) // 4, 0))
-        if not len((rows := self.rows.take(wanted)).points):
+        known = len(self._screen.doubts)
+        room = int(min(limit - self.evaluator.spent, self.evaluator.left))
+        room -= int(self._screen.doubts.count_nonzero())  # these may be tested again
+        if room < _SCREEN_COST:
             return
-        known = self._allegiances[wanted]
-        tests = allegiances(self.model, rows, known, peaks, self._drops(rows, peaks)[1])
-        try:
+        rows = self.rows.take(slice(known + room // _SCREEN_COST))
+        tests = self._screen.run(rows, peaks, self._drops(rows, peaks)[1])
+        with contextlib.suppress(StopIteration):
             ticket = self.evaluator.request(next(tests))
             while True:
                 while ticket.answer is None:
                     yield
                 ticket = self.evaluator.request(tests.send(ticket.answer))
-        except StopIteration as end:
-            self._allegiances[: len(known)] = end.value
 
     def collect(self) -> None:
         """Take in the draws that have been evaluated."""
@@ -145,7 +151,6 @@ class Starts:
             for other in self.tried:
                 gaps = gaps.minimum(self._distances(rows.points, other))
             self._gaps = torch.cat([self._gaps, gaps])
-            self._allegiances = torch.cat([self._allegiances, torch.full_like(gaps, -math.inf)])
 
     def _distances(self, points: Tensor, other: Tensor) -> Tensor:
         return (self.model.coordinates.near(points, other) - other)[:, self.model.slow].norm(dim=1)
@@ -165,8 +170,8 @@ class Starts:
             scores = scores - self.model.log_prior(rows.points)
             live = free & ~self._on_plateau(rows, self.plateau)
             free = live if live.any() else free
-        elif rule is Rule.ASTRAY and (astray := free & self._allegiances.isfinite()).any():
-            scores, free = -self._allegiances, astray
+        elif rule is Rule.ASTRAY and (doubts := self._screen.doubts).any():
+            scores = pad(doubts, (0, len(scores) - len(doubts)))
         elif rule is Rule.FURTHEST:
             scores = self._gaps * (scores >= scores.median())
         elif rule is not Rule.HIGHEST and peaks:
