@@ -16,7 +16,7 @@ from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._infer.events import NUM_BINS, Events, Tally
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.evaluated import Evaluated, joined
-from torchmc._learn.pool import Pool, capped, log_cap, widening
+from torchmc._learn.pool import CAP, Pool, capped, log_cap, widening
 
 # Shares of the evaluations that follow the surrogate, a widened surrogate, and the proposal. The
 # last two see mass that the surrogate lacks, and teach it the tails.
@@ -24,6 +24,11 @@ _DESIGN = 0.3, 0.4, 0.3
 _BLOCK = 4096
 # Candidates that are kept, as numbers.
 _MAX_NUMBERS = 2**24
+# In many dimensions the proposal is far too low in places, and mass above the cap is left to rare,
+# heavy evaluations. So a surrogate within this distance is capped up to this many times higher.
+_TRUSTED, _MOST_HEADROOM = 0.25, 10
+# No cap lets one candidate of the pilot hold more than this share of its region.
+_LARGEST_SHARE = 0.04
 
 
 class Sample(NamedTuple):
@@ -57,14 +62,15 @@ class Design(NamedTuple):
     top: float
 
 
-def _calibrate(pilot: Pool, index: int) -> Tensor:
+def _calibrate(pilot: Pool, index: int, ratio: float) -> Tensor:
     pool = pilot.take(pilot.owner == index)
     if not pool.log_density.isfinite().any():
         return pilot.points.new_tensor([1.0, -1e300, -1e300, 0, 0, math.log(pilot.size)])
     power = widening(pool)
     both = [beta * pool.log_density - pool.log_proposal for beta in (1.0, power)]
-    sums = [capped(part).logsumexp(0).item() for part in both]
-    caps = [log_cap(part).item() for part in both]
+    ratio = max(CAP, min(ratio, _LARGEST_SHARE * len(pool.owner)))
+    sums = [capped(part, ratio).logsumexp(0).item() for part in both]
+    caps = [log_cap(part, ratio).item() for part in both]
     return pilot.points.new_tensor([power, *caps, *sums, math.log(len(pool.owner))])
 
 
@@ -76,9 +82,12 @@ class Check:
         picks: The candidates chosen for evaluation, of which the first `asked` have gone out.
         size: How many candidates have been drawn.
         tally: Their weights under the surrogate, by region and event.
+
+    Args:
+        length: About how many evaluations it may take. Each needs as many candidates as the cap.
     """
 
-    def __init__(self, atlas: Atlas, design: Design | None = None) -> None:
+    def __init__(self, atlas: Atlas, design: Design | None = None, length: int = 1) -> None:
         self.atlas, self.asked = atlas, 0
         self.before: Atlas | None = None
         self.tickets: list[Ticket] = []
@@ -87,10 +96,13 @@ class Check:
         pilot = atlas.draw(atlas.pilot_size)
         self.picks = pilot.take(slice(0))
         if design is None:
-            levels = torch.stack([_calibrate(pilot, g) for g in range(len(atlas.patches))])
+            high = min(self._most_candidates / length, _MOST_HEADROOM * CAP)
+            ratios = [high if 0 < p.distance < _TRUSTED else CAP for p in atlas.patches]
+            levels = torch.stack([_calibrate(pilot, *pair) for pair in enumerate(ratios)])
             self.design = Design(levels, 0.0, math.inf)
             log_scale = self._log_weights(pilot).logsumexp(0).item() - math.log(pilot.size)
-            design = Design(levels, log_scale, self._design(pilot).quantile(0.999).item())
+            top = self._design(pilot).quantile(1 - _LARGEST_SHARE / max(CAP, *ratios))
+            design = Design(levels, log_scale, top.item())
         self.design = design
         self.events = Events(
             pilot.points, pilot.owner, self._log_weights(pilot), len(atlas.patches)
@@ -111,8 +123,12 @@ class Check:
         return (self.atlas.needs[pool.owner] * parts).clamp(max=self.design.top)
 
     @property
+    def _most_candidates(self) -> int:
+        return _MAX_NUMBERS // (len(self.atlas.patches[0].origin) + 16)
+
+    @property
     def is_full(self) -> bool:
-        return self.size * (self.atlas.patches[0].origin.numel() + 16) > _MAX_NUMBERS
+        return self.size > self._most_candidates
 
     def extend(self) -> None:
         """Draw more candidates, which makes the surrogate's own integrals more precise."""

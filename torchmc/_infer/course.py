@@ -168,7 +168,7 @@ class Course:
         while evaluator.left:
             assert self.atlas is not None
             if self.check is None:
-                self.check = Check(self.atlas)
+                self.check = Check(self.atlas, length=1 + pace.learned)
                 self.check.before = self.previous.atlas if self.previous else None
                 evaluator.withdraw()
             verdict = yield from self._measure(self.check)
