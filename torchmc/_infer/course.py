@@ -13,7 +13,7 @@ from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.pace import Pace
 from torchmc._infer.peak import Peak
 from torchmc._infer.search import Search
-from torchmc._infer.starts import FEWEST_CLIMBS
+from torchmc._infer.unfound import unfound_share
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.covariance import cholesky_or
 from torchmc._learn.mixture import Mixture
@@ -27,6 +27,8 @@ _SEARCH_SHARE = 0.55
 _BLUR = 0.4
 _NUM_DRAWS = 10_000
 _MAX_REGIONS = 48
+# Nats by which a peak may hold more mass than its Gaussian.
+_ROUGHNESS = 1.5
 # A check that finds this many nats less evidence than the last was drawn in the wrong place.
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
@@ -79,7 +81,7 @@ class Course:
             limit = evaluator.spent + 0.8 * evaluator.left
             if not search.starts:  # as in a resumed run
                 yield from search.draw(int(limit))
-            if not self.missing_share():
+            if not self.missing_share(self.answer):
                 if not (shapes := self._unexamined(self.answer)):
                     return
                 yield from search.look_again(shapes, limit)
@@ -113,17 +115,26 @@ class Course:
         known = self.atlas.log_masses.logsumexp(0).item() if self.atlas else -math.inf
         masses = [peak.log_mass + model.dim / 2 * math.log(2 * math.pi) for peak in peaks]
         top = max([known, *masses])
-        for index in sorted(range(self.num_mapped, len(peaks)), key=lambda i: -masses[i]):
+        new = [
+            index
+            for index in sorted(range(self.num_mapped, len(peaks)), key=lambda i: -masses[i])
+            if masses[index] > top - 8 - model.dim / 2 and not self._is_known(peaks[index])
+        ]
+        # An answer that has passed is not given up for mass that could hardly change it. A climb
+        # on differences knows a peak's width only roughly.
+        slack = _ROUGHNESS + (0 if model.has_outputs else model.dim / 2)
+        at_most = sum(math.exp(min(masses[index] + slack - known, 0.0)) for index in new)
+        if self.answer is not None and at_most < self.tolerance / 2:
+            return
+        for index in new[: max(_MAX_REGIONS - len(patches), 0)]:
             peak = peaks[index]
-            matters = masses[index] > top - 8 - model.dim / 2 and len(patches) < _MAX_REGIONS
-            if matters and not self._is_known(peak):
-                mixture = Mixture(
-                    peak.point.new_ones(1),
-                    peak.point[None],
-                    torch.linalg.cholesky(_covariance(peak))[None],
-                )
-                floor = peak.value - model.dim - 8
-                patches.append(Patch(mixture, peak.point, masses[index], floor, [index]))
+            mixture = Mixture(
+                peak.point.new_ones(1),
+                peak.point[None],
+                torch.linalg.cholesky(_covariance(peak))[None],
+            )
+            floor = peak.value - model.dim - 8
+            patches.append(Patch(mixture, peak.point, masses[index], floor, [index]))
         self.num_mapped = len(peaks)
         if not patches:  # with no peak to begin at, the region shrinks from the prior
             zero = torch.zeros_like(model.coordinates.centre)
@@ -145,23 +156,12 @@ class Course:
         near = patch.radii(self.model, point).item() < math.sqrt(len(self.model.slow)) + 2
         return near and abs(patch.log_density(self.model, point).item() - peak.value) < 3
 
-    def missing_share(self) -> float:
-        """How much mass may lie in modes that were not found: Good and Turing's estimate."""
+    def missing_share(self, answer: Answer | None) -> float:
+        """How much mass may lie in modes that were not found."""
         if self.model.noisy or self.atlas is None:
             return 0.0
-        # A search that the budget cut short says little, even if its few climbs agree.
-        if self.search.num_climbs < FEWEST_CLIMBS * (2 if self.search.shortfall() > 0 else 1):
-            return 2 / (2 + self.search.num_climbs)
-        hits, shares = [0] * len(self.atlas.patches), self.atlas.log_masses.softmax(0).tolist()
-        peaks = self.search.peaks
-        points = torch.cat([self.search.starts.tried[:0], *(peak.point[None] for peak in peaks)])
-        owners = self.atlas.log_joint(points).argmax(0).tolist()
-        for number, (peak, owner) in enumerate(zip(peaks, owners, strict=True)):
-            for index, patch in enumerate(self.atlas.patches):
-                if number in patch.peaks or (index == owner and peak.value > patch.floor):
-                    hits[index] += peak.hits
-        lonely = sum(share for share, count in zip(shares, hits, strict=True) if count < 2)
-        return lonely if lonely > self.tolerance / 2 else 0.0
+        share = unfound_share(self.search, self.atlas, answer.verdict if answer else None)
+        return share if share > self.tolerance / 2 else 0.0
 
     def _learn(self) -> Iterator[None]:
         evaluator, pace = self.evaluator, self.pace

@@ -29,13 +29,12 @@ _PATH = "num_evaluations", "error", "log_evidence"
 def report(course: Course, *, final: bool) -> dict[str, Any]:
     """The entry "result" of a file. Unless `final`, it is cheap and changes nothing."""
     model, answer = course.model, course.answer or course.best_so_far(real_answer)
-    error, log_evidence_error = 1.0, math.inf
+    error, log_evidence_error, missing = 1.0, math.inf, course.missing_share(answer)
     if answer is None:
         atlas = course.atlas
         draws, log_evidence = _rough(course)
     else:
         atlas, draws, log_evidence = answer.check.atlas, answer.draws, answer.estimate.log_evidence
-        missing = course.missing_share()
         error = min(1.0, answer.error + missing)
         # A check that fails has mostly missed mass, which its own spread does not show.
         unseen = missing + (answer.error if answer.error > course.tolerance else 0.0)
@@ -61,7 +60,7 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
         "error": error,
         "tolerance": course.tolerance,
         "output_shapes": model.simulator._output_shapes() if model.simulator else [],
-        "converged": final and error <= course.tolerance and not course.missing_share(),
+        "converged": final and error <= course.tolerance and not missing,
         "exact": answer is not None and answer.estimate.exact,
         "modes": find_modes(course, atlas, draws),
         "log_likelihood": None if log_prior is None else log_prob - log_prior,
@@ -135,7 +134,11 @@ def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
         )
     if result.converged:
         return
-    evaluator, search, missing = course.evaluator, course.search, course.missing_share()
+    evaluator, search, missing = (
+        course.evaluator,
+        course.search,
+        course.missing_share(course.answer),
+    )
     remedy = "Let it go on" if evaluator.left else "Raise max_evaluations"
     remedy += ": with the same checkpoint or archive, nothing is paid twice."
     if course.answer is None:
