@@ -11,6 +11,7 @@ from torchmc._infer.answer import corrected_answer
 from torchmc._infer.check import Check
 from torchmc._infer.peak import Peak
 from torchmc._infer.screen import Screen
+from torchmc._infer.unfound import unfound_share
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.coordinates import Coordinates
 from torchmc._learn.evaluated import Evaluated
@@ -131,3 +132,17 @@ def test_the_screen_doubts_most_the_points_in_an_unknown_basin():
     assert hidden.sum() < 20
     assert hidden[screen.doubts.topk(3).indices].all()  # as many as get a climb
     assert sum(map(len, asked)) < 1.2 * 300
+
+
+@pytest.mark.parametrize(("place", "share"), [(3, 0.0), (30, 0.5)])
+def test_a_region_that_one_climb_found_hints_at_others_only_if_it_stands_apart(place, share):
+    torch.manual_seed(0)
+    atlas = Atlas(MODEL, [region(0), region(place)])
+    peaks = [
+        Peak(p.origin, 0.0, ONES.diag(), n) for p, n in zip(atlas.patches, (19, 1), strict=True)
+    ]
+    starts = SimpleNamespace(tried=ONES[None])
+    search = SimpleNamespace(peaks=peaks, starts=starts, num_climbs=20, shortfall=lambda: 0)
+    sample = SimpleNamespace(rows=evaluated(atlas))
+    verdict = SimpleNamespace(sample=sample, weights=ONES.new_full((150,), 1 / 150))
+    assert unfound_share(search, atlas, verdict) == pytest.approx(share)
