@@ -36,8 +36,9 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
     else:
         atlas, draws, log_evidence = answer.check.atlas, answer.draws, answer.estimate.log_evidence
         error = min(1.0, answer.error + missing)
-        # A check that fails has mostly missed mass, which its own spread does not show.
-        unseen = missing + (answer.error if answer.error > course.tolerance else 0.0)
+        # A check's spread does not show mass that it has missed. One that fails has mostly missed
+        # some, and one that passes may have missed up to its error: three standard errors, say.
+        unseen = missing + answer.error / (1 if answer.error > course.tolerance else 3)
         if unseen < 1:
             log_evidence_error = math.hypot(answer.estimate.log_evidence_error, math.log1p(-unseen))
     kept = (draws.weights > 0).nonzero()[:, 0]
