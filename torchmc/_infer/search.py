@@ -124,12 +124,7 @@ class Search:
         self._launched, self._turn = self.num_climbs, 0 if shapes else self.num_climbs
         while True:
             self._advance()
-            # Quick climbs end at low peaks, so those that overtook another count as half.
-            overtaken = self._launched - min(
-                (c.number for c in self._climbs), default=self._launched
-            )
-            overtaken -= len(self._climbs)
-            wanted = max(self.shortfall() + overtaken // 2, fewest - self.num_climbs)
+            wanted = max(self.shortfall() + self._num_hasty() // 2, fewest - self.num_climbs)
             spent = evaluator.spent >= limit
             if spent or wanted <= 0:
                 # One that is above every known peak is worth finishing, within reason.
@@ -180,6 +175,17 @@ class Search:
             more = max(more, _FEWEST_AFTER_SCREEN)
         if more > 0:
             yield from self.run(limit, more, shapes)
+
+    def _num_hasty(self) -> int:
+        """How many climbs have overtaken another. They count as half, as quick ones end low.
+
+        That is no concern once many have reached a best peak which is no plateau.
+        """
+        best = max(self.peaks, key=lambda peak: peak.log_mass, default=None)
+        if best and best.hits >= 2 * _SURE_HITS and best is not self.starts.plateau:
+            return 0
+        oldest = min((climb.number for climb in self._climbs), default=self._launched)
+        return self._launched - oldest - len(self._climbs)
 
     def _has_idle(self) -> bool:
         return self.evaluator.num_pending < self.evaluator.num_workers and (
@@ -232,9 +238,11 @@ class Search:
             # At its recent pace it would not catch up with the best in many times as long.
             window = 6 + dim // 2
             ended |= len(history) > window and climber.value - history[-window] < max(0.3, gap / 12)
+            num_known = len(self.peaks)
             if (yield from self._joins(climber, tested, ended)):
                 return
-            if ended:
+            # With workers, another climb may have reached this very peak in the meantime.
+            if ended and len(self.peaks) == num_known:
                 break
         self._found(climber)
 
