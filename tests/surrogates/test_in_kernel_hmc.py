@@ -46,7 +46,9 @@ def field(chains):
 @pytest.mark.parametrize("adaptation", ["warmup", "vanishing"])
 def test_it_is_learned_in_warmup_and_afterwards_only_on_request(make, adaptation):
     kernel = mc.KernelHMC(surrogate=make(), adaptation=adaptation)
-    short, long = run(kernel, num_samples=1), run(kernel)
+    # Refits come at random. There is none in 100 steps once in 8 runs, and in 900 once in 1,000.
+    num_samples = 900 if adaptation == "vanishing" else 100
+    short, long = run(kernel, num_samples=1), run(kernel, num_samples=num_samples)
     check_draws(long)
     assert torch.equal(field(short), field(long)) == (adaptation == "warmup")
     assert not kernel.surrogate.fitted
