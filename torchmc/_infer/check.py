@@ -16,7 +16,7 @@ from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._infer.events import NUM_BINS, Events, Tally
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.evaluated import Evaluated, joined
-from torchmc._learn.pool import CAP, Pool, capped, log_cap, widening
+from torchmc._learn.pool import CAP, Pool, log_cap, widening
 
 # Shares of the evaluations that follow the surrogate, a widened surrogate, and the proposal. The
 # last two see mass that the surrogate lacks, and teach it the tails.
@@ -69,8 +69,8 @@ def _calibrate(pilot: Pool, index: int, ratio: float) -> Tensor:
     power = widening(pool)
     both = [beta * pool.log_density - pool.log_proposal for beta in (1.0, power)]
     ratio = max(CAP, min(ratio, _LARGEST_SHARE * len(pool.owner)))
-    sums = [capped(part, ratio).logsumexp(0).item() for part in both]
     caps = [log_cap(part, ratio).item() for part in both]
+    sums = [part.clamp(max=cap).logsumexp(0).item() for part, cap in zip(both, caps, strict=True)]
     return pilot.points.new_tensor([power, *caps, *sums, math.log(len(pool.owner))])
 
 

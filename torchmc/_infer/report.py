@@ -135,11 +135,7 @@ def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
         )
     if result.converged:
         return
-    evaluator, search, missing = (
-        course.evaluator,
-        course.search,
-        course.missing_share(course.answer),
-    )
+    evaluator, search = course.evaluator, course.search
     remedy = "Let it go on" if evaluator.left else "Raise max_evaluations"
     remedy += ": with the same checkpoint or archive, nothing is paid twice."
     if course.answer is None:
@@ -149,7 +145,7 @@ def shortcomings(course: Course, result: Posterior) -> Iterator[str]:
             f"a probability from these draws may be off by {result.error:.2g}, and the tolerance "
             f"is {course.tolerance:g}"
         )
-        if missing:
+        if course.missing_share(course.answer):
             cause += (
                 f". Modes may have been missed: {search.num_climbs} climbs were too few to find "
                 "each of the known ones again"
