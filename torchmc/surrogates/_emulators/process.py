@@ -67,8 +67,8 @@ def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process
     size = min(count, _TUNING_ROWS[0] + dim**2, _TUNING_ROWS[1])
     rows = torch.linspace(0, count - 1, size, device=inputs.device).round().long()
     settings = _tune(inputs[rows], targets[rows], slack[rows])
-    metric, sizes = _unpack(settings, dim)
-    covariance = _covariance(inputs, slack, metric, sizes)
+    metric, sizes = (part.to(inputs.device) for part in _unpack(settings, dim))
+    covariance = _covariance(_closeness(inputs @ metric), _inner(inputs), slack, sizes).T
     factor, failed = torch.linalg.cholesky_ex(covariance)
     jitter = _JITTER
     while failed and jitter < 1:
@@ -81,7 +81,7 @@ def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process
     gains = torch.empty(dim + 1, dim + 1, dtype=inputs.dtype, device=inputs.device)
     gains[1:, 1:], gains[0, 1:], gains[1:, 0] = sizes[1] / dim**2, sizes[0] / dim, 0.0
     gains[0, 0] = sizes[0]
-    moments = torch.stack([(padded * column[:, None]).T @ loads for column in padded.T])
+    moments = (padded.T[:, None] * padded.T) @ loads
     return Process(metric, inputs @ metric, loads, gains[..., None] * moments), residuals
 
 
@@ -106,39 +106,66 @@ def _unpack(settings: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return (eye + shear) * lengths, (start + 3 * settings[:4]).clamp(-28, 14).exp()
 
 
-def _covariance(inputs: Tensor, slack: Tensor, metric: Tensor, sizes: Tensor) -> Tensor:
-    scaled = inputs @ metric
-    inner = inputs @ inputs.T / inputs.shape[1]
-    total = (_padded(scaled) @ _padded(scaled, right=True).T).pow(-2)
-    total = total + torch.addcmul(sizes[0], inner, torch.addcmul(sizes[0], sizes[1], inner))
-    noise = sizes[2] + sizes[3] * slack.square() + _JITTER * total.diagonal()
-    return total.diagonal_scatter(total.diagonal() + noise)
+def _inner(inputs: Tensor) -> Tensor:
+    """`[N, N]`: one plus this is the linear term's covariance, and its square the quadratic's."""
+    return inputs @ (inputs.T / inputs.shape[1])
+
+
+def _closeness(scaled: Tensor) -> Tensor:
+    """`[N, N]`, the root of the rational quadratic term."""
+    return (_padded(scaled) @ _padded(scaled, right=True).T).reciprocal_()
+
+
+def _covariance(closeness: Tensor, inner: Tensor, slack: Tensor, sizes: Tensor) -> Tensor:
+    total = torch.addcmul(sizes[0], sizes[1], inner).mul_(inner).add_(sizes[0])
+    total.addcmul_(closeness, closeness)
+    total.diagonal().mul_(1 + _JITTER).add_(sizes[2] + sizes[3] * slack.square())
+    return total
+
+
+def _misfit(
+    inputs: Tensor, targets: Tensor, slack: Tensor, inner: Tensor, metric_and_sizes: Tensor
+) -> Tensor | None:
+    """The negative log marginal likelihood per row, and then its gradient; None if singular."""
+    (count, dim), sizes = inputs.shape, metric_and_sizes[-4:]
+    scaled = inputs @ metric_and_sizes[:-4].view(dim, dim)
+    closeness = _closeness(scaled)
+    # The transpose is the same matrix, in the layout that LAPACK wants.
+    factor, failed = torch.linalg.cholesky_ex(_covariance(closeness, inner, slack, sizes).T)
+    if failed:
+        return None
+    loads = torch.cholesky_solve(targets, factor)
+    squares = (loads * targets).sum() + 1e-30
+    value = squares.log() / 2 + factor.diagonal().log().mean()
+    slope = torch.cholesky_inverse(factor).T
+    slope.addmm_(loads / squares, loads.T, beta=0.5 / count, alpha=-0.5)
+    pulls = closeness.pow_(3).mul_(slope)
+    by_metric = 8 * inputs.T @ (pulls @ scaled - pulls.sum(1, keepdim=True) * scaled)
+    by_noise, constant = [slope.trace(), slope.diagonal() @ slack.square()], slope.sum()
+    by_trend = [constant + slope.mul_(inner).sum(), slope.mul_(inner).sum()]
+    return torch.cat([value[None], by_metric.flatten(), torch.stack(by_trend + by_noise)])
 
 
 def _tune(inputs: Tensor, targets: Tensor, slack: Tensor) -> Tensor:
+    """The best settings. They stay on the host, where the optimiser's small steps are cheap."""
     (count, dim), worth = inputs.shape, min(targets.shape[1], _INDEPENDENT_OUTPUTS)
-    settings = inputs.new_zeros(5 + dim + dim**2, requires_grad=True)
+    settings = inputs.new_zeros(5 + dim + dim**2, device="cpu").requires_grad_()
     # A weak prior: sizes may change by orders of magnitude, and the metric may turn a little.
     stiffness = torch.full_like(settings, 4.0 * dim)
     stiffness[:5], stiffness[5 : 5 + dim] = 0.2, 1.0
-    best, least = settings.detach().clone(), math.inf
+    best, least, inner = settings.detach().clone(), math.inf, _inner(inputs)
 
     def loss() -> float:
         nonlocal best, least
         with torch.enable_grad():
-            covariance = _covariance(inputs, slack, *_unpack(settings, dim))
-        factor, failed = torch.linalg.cholesky_ex(covariance.detach())
-        if failed:
+            unpacked = torch.cat([part.flatten() for part in _unpack(settings, dim)])
+        found = _misfit(inputs, targets, slack, inner, unpacked.detach().to(inputs.device))
+        if found is None:
             settings.grad = torch.zeros_like(settings)
             return min(least, 1e6) + 1e3
-        loads = torch.cholesky_solve(targets, factor)
-        misfit = (loads * targets).sum() + 1e-30
-        slope = torch.cholesky_inverse(factor).addmm_(loads / misfit, loads.T, alpha=-count)
-        (gradient,) = torch.autograd.grad(covariance, settings, slope)
-        penalty = stiffness * settings.detach() / (worth * count)
-        settings.grad = gradient / (2 * count) + penalty
-        total = misfit.log() / 2 + factor.diagonal().log().mean() + penalty @ settings.detach() / 2
-        if (value := total.item()) < least:
+        found, penalty = found.cpu(), stiffness * settings.detach() / (worth * count)
+        settings.grad = torch.autograd.grad(unpacked, settings, found[1:])[0] + penalty
+        if (value := (found[0] + penalty @ settings.detach() / 2).item()) < least:
             best, least = settings.detach().clone(), value
         return value
 
