@@ -102,12 +102,14 @@ class Phase:
         noise_bias: How far the estimator's noise alone lowers the log acceptance ratio. Adding it
             back keeps step sizes from shrinking in pursuit of an unreachable acceptance rate.
         noise: The standard deviation of the estimator's log, as far as it has been measured.
+        doubled: Whether `num_steps` is twice the first plan, in a run that is no longer for it.
     """
 
     progress: float
     num_steps: int
     noise_bias: float = 0.0
     noise: float = 0.0
+    doubled: bool = False
 
 
 class Adapter(Stateful, Generic[K]):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # The trend runs from the mean of the points behind to that of the points in front.
 _IN_FRONT, _BEHIND = 5, 25
+# A normal density falls by these nats at 2 sds, beyond which chains are sure to go.
+_LEAST_FALL = 2.0
 FEWEST_POINTS = 4 * (_IN_FRONT + _BEHIND)
 
 
@@ -23,3 +25,15 @@ def beyond_frontier(points: Tensor, values: Tensor, count: int) -> Tensor:
     stride = 0.5 + 1.5 * torch.rand_like(front[:, 0, :1])
     start = front.mean(1).lerp(front[:, 0], torch.rand_like(stride))
     return start + stride * (front.mean(1) - behind.mean(1))
+
+
+def has_open_end(points: Tensor, deficits: Tensor, void: Tensor) -> bool:
+    """Whether the density has hardly fallen at the outermost `points` `[N, D]` on some side.
+
+    Args:
+        deficits: `[N]`, the nats by which each lies below the typical level.
+        void: `[M, D]`, points of no density. One beyond an end is taken for a wall there.
+    """
+    reaches, ranks = torch.cat([points, -points], 1).topk(_IN_FRONT, dim=0)
+    walled = (torch.cat([void, -void], 1) > reaches[0]).any(0)
+    return bool(((deficits[ranks].mean(0) < _LEAST_FALL) & ~walled).any())

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchmc._learn.frontier import FEWEST_POINTS, beyond_frontier
+from torchmc._learn.frontier import FEWEST_POINTS, beyond_frontier, has_open_end
 from torchmc._learn.history import History
 from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
@@ -15,6 +15,10 @@ from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
 # A fit that is too low by this many nats is looked into, at up to this many points.
 _SURPRISE, _MAX_SURPRISES = 0.3, 8
+# The log of the steps after which random walks have freed a chain, however low the fit is.
+_LONGEST_STAY = 4.0
+# Beyond this stickiness, scouts are still finding mass that the fit knew nothing of.
+_UNEXPLORED = 1.0
 # For a Gaussian, this share of the draws lies about one unit of `depths_below` down.
 _DEEPEST_SHARE = 0.025
 # A shortfall is large if this share of so many states have a larger, through noise or a rough fit.
@@ -99,6 +103,10 @@ class Learner(Stateful):
         """A change in the typical log density that is more than chance."""
         return 1 + math.sqrt(self.dim) / 2
 
+    @property
+    def is_exploring(self) -> bool:
+        return self.stickiness > _UNEXPLORED
+
     def typical_level(self, beta: Tensor, recent: int, bias: float) -> float:
         """The median log density of the last `recent` states, less what noise adds to it."""
         return self.visited.latest(beta, recent)[1].median().item() - bias
@@ -128,13 +136,13 @@ class Learner(Stateful):
             residuals = residuals - residuals.nanmedian()
             self.exact = bool((residuals.abs() < 0.01).double().mean() > 0.95)
             depths = depths_below(self.level, values, self.dim, 1, self.span)[0]
-            # A chain stays for about exp(residual) steps, at a point that it seldom finds if deep.
-            excess = (residuals - 3 * math.sqrt(bias) - depths.square()).nan_to_num(0.0)
-            worst = excess.topk(min(_MAX_SURPRISES, len(excess)))
-            self.surprises = points[worst.indices[worst.values > _SURPRISE]]
-            self.stickiness = (
-                2 * worst.values[worst.values > _SURPRISE]
-            ).exp().sum().item() / fresh
+            # A chain stays for about exp(shortfall) steps, at a point that it seldom finds if deep.
+            shortfalls, rarity = residuals - 3 * math.sqrt(bias), depths.square()
+            worst = (shortfalls - rarity).nan_to_num(0.0).topk(min(_MAX_SURPRISES, len(points)))
+            rows = worst.indices[worst.values > _SURPRISE]
+            self.surprises = points[rows]
+            stays = 2 * shortfalls[rows].clamp(max=_LONGEST_STAY) - 2 * rarity[rows]
+            self.stickiness = stays.exp().sum().item() / fresh
 
     def large_shortfall(self, beta: Tensor) -> float:
         """A log density less its fit that few recent states exceed; inf if it fits no values."""
@@ -148,10 +156,19 @@ class Learner(Stateful):
         """`count` points just beyond the typical ones, if there are enough of those to tell."""
         if self.exact:
             return None
-        points, values = self.evaluated.latest(beta)
-        typical = depths_below(self.level, values, self.dim, 1, self.span)[0] <= 1
-        points, values = points[typical], values[typical]
+        points, values, _ = self._typical(beta)
         return beyond_frontier(points, values, count) if len(points) >= FEWEST_POINTS else None
+
+    def ends_short(self, beta: Tensor) -> bool:
+        """Whether the mass seems to go on beyond the outermost evaluations."""
+        points, values, void = self._typical(beta)
+        return len(points) < FEWEST_POINTS or has_open_end(points, self.level - values, void)
+
+    def _typical(self, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The evaluated points that are typical, their values, and the points of no density."""
+        points, values = self.evaluated.latest(beta)
+        depths = depths_below(self.level, values, self.dim, 1, self.span)[0]
+        return points[depths <= 1], values[depths <= 1], points[depths.isinf()]
 
     def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
         """Refit during MCMC as `fit` does, and plan the next fit."""
@@ -163,7 +180,8 @@ class Learner(Stateful):
         cloud = self.fit(state, recent, bias, final=final)
         self.calm = 0 if abs(self.level - level) > self.drift else self.calm + 1
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
-        growth = 1.12 if self.calm < 2 and seen < 2000 else 1.35
+        # A fit reaches further by the round and not by the row, so rounds are short meanwhile.
+        growth = 1.12 if (self.calm < 2 and seen < 2000) or self.is_exploring else 1.35
         self.last_fit = seen
         self.next_fit = self.recalled + int(self.spent * (growth if self.on_values else 1.5))
         self.next_fit += self.dim

@@ -159,7 +159,7 @@ class Sampler(Stateful):
         if self.adapter is None:
             return self.kernel.step(state, self.density)
         measured = () if self.noise is None else (self.noise.bias, self.noise.sd)
-        phase = Phase(progress, math.ceil(left * self.num_warmup), *measured)
+        phase = Phase(progress, math.ceil(left * self.num_warmup), *measured, doubled=self.doubled)
         new, info = self.adapter.step(self.kernel, state, evaluate, phase)
         if self.survey is not None:
             self.survey.watch(state, new, info)

@@ -40,8 +40,6 @@ _COSTLY_MISS = 0.2
 _ROUGH_ERROR = 0.08
 # In fewer evaluations, the faults in the tails of a fit with a larger error may not have shown.
 _FEWEST_TO_TRUST, _FINE_ERROR = 1200, 0.02
-# Beyond this stickiness, scouts are still finding mass that the fit knew nothing of.
-_UNEXPLORED = 1.0
 # Scouts seek out the places where chains would stick, so beyond this their count is not believed.
 _MAX_STICKINESS = 0.12
 # Lucky estimates hold chains in the tails too. Proposing those more often shortens such stays, and
@@ -122,6 +120,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             elif fresh >= trial:
                 # Where the last points widened the cloud, the fit may end short of the tails.
                 reaches = learner.settled > 0 or self.emulator is not None
+                reaches = reaches or (learner.on_values and not learner.ends_short(state.beta[0]))
                 self.on_trial = False
                 self.done = reaches and learner.calm > 0 and not self._wants_points
         elif left <= 2 * trial:
@@ -130,7 +129,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
             learner.test(state.beta[0], self.bias)
-            enough = learner.exact or self._has_learned_enough(planned)
+            first_plan = planned // (1 + phase.doubled)
+            enough = learner.exact or self._has_learned_enough(first_plan, state.beta[0])
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
 
     def _recall(
@@ -213,9 +213,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         surrogate = self.learner.surrogate
         rough = surrogate._learns_fast and surrogate.error > _ROUGH_ERROR
         costly = rough and self.scores.miss(self.bias) > _COSTLY_MISS
-        return costly or self.learner.stickiness > _UNEXPLORED
+        return costly or self.learner.is_exploring
 
-    def _has_learned_enough(self, planned: int) -> bool:
+    def _has_learned_enough(self, planned: int, beta: Tensor) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
         A run is taken to be four times its planned warm-up, and a round to win back a part of the
@@ -227,6 +227,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
         if seen < min(_FEWEST_TO_TRUST, planned / 2) and self.learner.surrogate.error > _FINE_ERROR:
+            return False
+        if self.learner.on_values and self.learner.ends_short(beta):
             return False
         lost = miss + min(self.learner.stickiness, _MAX_STICKINESS)
         part = 0.8 if self.learner.surrogate._learns_fast else 0.4
