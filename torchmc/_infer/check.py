@@ -82,13 +82,14 @@ class Check:
         picks: The candidates chosen for evaluation, of which the first `asked` have gone out.
         size: How many candidates have been drawn.
         tally: Their weights under the surrogate, by region and event.
+        cut_off: The share of the mass that may lie past ends that have proved false.
 
     Args:
         length: About how many evaluations it may take. Each needs as many candidates as the cap.
     """
 
     def __init__(self, atlas: Atlas, design: Design | None = None, length: int = 1) -> None:
-        self.atlas, self.asked = atlas, 0
+        self.atlas, self.asked, self.cut_off = atlas, 0, 0.0
         self.before: Atlas | None = None
         self.tickets: list[Ticket] = []
         self._blocks: list[Pool] = []
@@ -113,6 +114,13 @@ class Check:
     def _log_weights(self, pool: Pool) -> Tensor:
         """log(q / h), where q is the surrogate cut off at its region's cap."""
         return (pool.log_density - pool.log_proposal).minimum(self.design.levels[pool.owner, 1])
+
+    def log_density(self, points: Tensor) -> Tensor:
+        """`[N]`, the log of q at `points`."""
+        log_joint = self.atlas.log_joint(points)
+        owner = log_joint.argmax(0)
+        caps = log_joint.logsumexp(0) + self.design.levels[owner, 1]
+        return self.atlas.log_density(points, owner).minimum(caps)
 
     def _design(self, pool: Pool) -> Tensor:
         """g / h, but for a constant."""

@@ -16,6 +16,8 @@ Asking = Generator[Tensor, Evaluated, None]
 
 # No step is longer than this many prior sds: beyond, a solver may never return.
 _LONGEST = 2.0
+# Second differences span this many of a peak's supposed widths, and can prove it so much wider.
+_STENCIL, _MOST_WIDENING = 0.1, 20.0
 
 
 class Climber(ABC):
@@ -41,6 +43,10 @@ class Climber(ABC):
     @abstractmethod
     def advance(self) -> Asking:
         """Make one step."""
+
+    def measure(self) -> Asking:
+        """Make sure of `factor` and `promise`, if they are guesses."""
+        yield from ()
 
 
 class QuasiNewton(Climber):
@@ -74,6 +80,21 @@ class QuasiNewton(Climber):
         if self._stalls:
             self.promise *= self._stalls < 2
             self.factor = self.factor * (0.5 if self.promise > 1 else 1.0)
+
+    def measure(self) -> Asking:
+        """BFGS knows only the directions that it has gone in, and takes the others for steep."""
+        axes = self.factor.T
+        values = (yield self.point + _STENCIL * _stencil(axes)).log_density
+        if not values.isfinite().all():
+            return
+        gradient, curvature = _differenced(values - self.value, len(axes), _STENCIL)
+        sizes, turn = torch.linalg.eigh(curvature)
+        root = turn * sizes.abs().clamp(min=_MOST_WIDENING**-2).rsqrt()
+        axes, widths, _ = torch.linalg.svd(self.factor @ root)
+        gradient = torch.linalg.solve(self.factor.T, gradient)
+        self.factor, self._scaled = axes * widths.clamp(1e-10, _LONGEST), True
+        self._last, self._stalls = None, 0
+        self.promise = (gradient @ self.factor).square().sum().item() / 2
 
     def _gradient(self) -> Generator[Tensor, Evaluated, Tensor]:
         axes, widths, _ = torch.linalg.svd(self.factor)
@@ -235,16 +256,23 @@ def _derivatives(
     fn: Callable[[Tensor], Tensor], point: Tensor, axes: Tensor
 ) -> tuple[float, Tensor, Tensor]:
     """The value, gradient and negative Hessian along `axes` `[K, D]`, from one batch of calls."""
-    size, count = 1e-4, len(axes)
-    first, second = torch.triu_indices(count, count, device=point.device)
-    pairs = axes[first] + axes[second]
-    values = fn(point + size * torch.cat([0 * axes[:1], axes, -axes, pairs]))
-    up, down, both = (values[1:] - values[0]).split([count, count, len(pairs)])
-    curvature = point.new_zeros(count, count)
+    size = 1e-4
+    values = fn(point + size * torch.cat([0 * axes[:1], _stencil(axes)]))
+    return values[0].item(), *_differenced(values[1:] - values[0], len(axes), size)
+
+
+def _stencil(axes: Tensor) -> Tensor:
+    """The offsets that show the first and second derivatives along `axes` `[K, D]`."""
+    first, second = torch.triu_indices(len(axes), len(axes), 1, device=axes.device)
+    return torch.cat([axes, -axes, axes[first] + axes[second]])
+
+
+def _differenced(rises: Tensor, count: int, size: float) -> tuple[Tensor, Tensor]:
+    """The gradient and negative Hessian, from the `rises` at `size` times a stencil."""
+    first, second = torch.triu_indices(count, count, 1, device=rises.device)
+    up, down, both = rises.split([count, count, len(first)])
+    curvature = -(up + down).diag()
     curvature[first, second] = curvature[second, first] = up[first] + up[second] - both
-    gradient = ((up - down) / (2 * size)).nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100)
-    return (
-        values[0].item(),
-        gradient,
-        (curvature / size**2).nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100),
-    )
+    parts = (up - down) / (2 * size), curvature / size**2
+    gradient, curvature = (part.nan_to_num(0.0, 0.0, 0.0).clamp(-1e100, 1e100) for part in parts)
+    return gradient, curvature

@@ -8,6 +8,7 @@ import torch
 
 from torchmc._infer.answer import Answer, corrected_answer, real_answer
 from torchmc._infer.check import Check
+from torchmc._infer.ends import false_ends
 from torchmc._infer.estimate import Estimate, Verdict, judge
 from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.pace import Pace
@@ -35,6 +36,8 @@ _SETBACK = 3.0
 _TICKET = 128
 # A valley has few ends, in any number of dimensions.
 _MOST_OUTPOSTS = 150
+# Past a false end there is taken to be this many times the mass that lies on its brink.
+_PAST_THE_BRINK = 4.0
 # Climbs after which a mode that was found only once is left at that, with a warning.
 _MOST_CLIMBS = 150
 
@@ -213,6 +216,7 @@ class Course:
         evaluator, pace = self.evaluator, self.pace
         self.doing, batch = "checking", pace.batch(check.atlas)
         goal = max(min(batch, pace.glance(check.atlas)), check.asked)
+        untested = not self.model.noisy
         while True:
             goal = int(min(goal, check.asked + evaluator.left))
             while check.num_answered < goal and (check.asked < goal or evaluator.num_pending):
@@ -237,6 +241,14 @@ class Course:
             estimate = min(self._routes(verdict), key=lambda route: self._needed(route, count))
             needed = self._needed(estimate, count)
             self.path.append((evaluator.spent, estimate.error, estimate.log_evidence))
+            if untested and (needed <= count or not pace.refit_pays(check, verdict, needed)):
+                untested = False
+                if ends := (yield from false_ends(check, evaluator)):
+                    check.cut_off = _PAST_THE_BRINK * max(end.mass for end in ends)
+                    surprises = torch.cat([*(end.probes for end in ends), verdict.surprises])
+                    unseen = max(verdict.unseen, check.cut_off)
+                    verdict = verdict._replace(surprises=surprises, unseen=unseen)
+                    break
             if pace.is_creeping and evaluator.left > 2 * max(count, min(needed, pace.learned)):
                 break
             if needed <= count:

@@ -142,7 +142,7 @@ class _Routes:
                 w[new].sum().item() + 1 / self.count for w in (self.real, self.guessed)
             )
             growth *= min(found / claimed, 1.0)
-        return max(2 * growth - _SETTLED, 2 * (tail - _SETTLED), 0.0), growth
+        return max(2 * growth - _SETTLED, 2 * (tail - _SETTLED), check.cut_off), growth
 
     def by_evaluations(self, bias: float) -> Estimate:
         """Importance sampling."""

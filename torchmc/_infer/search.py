@@ -230,6 +230,7 @@ class Search:
         dim, tested, history = self.model.dim, dict[int, float](), [climber.value]
         if (yield from self._joins(climber, tested, False)):
             return
+        measured_at = -math.inf
         for _ in range(60 + 5 * dim):
             yield from climber.advance()
             history.append(climber.value)
@@ -241,6 +242,10 @@ class Search:
             num_known = len(self.peaks)
             if (yield from self._joins(climber, tested, ended)):
                 return
+            if ended and gap < 4 * dim + 20 and climber.value > measured_at + 0.3:
+                yield from climber.measure()
+                measured_at, history = climber.value, history[-1:]
+                ended = climber.promise < max(0.1, 0.02 * gap)
             # With workers, another climb may have reached this very peak in the meantime.
             if ended and len(self.peaks) == num_known:
                 break
