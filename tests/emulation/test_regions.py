@@ -1,6 +1,5 @@
 """Regions are found, divided, curbed and dropped, and a rough one is answered by evaluations."""
 
-import contextlib
 import math
 from types import SimpleNamespace
 
@@ -120,14 +119,15 @@ def test_the_screen_doubts_most_the_points_in_an_unknown_basin():
         parts = -(torch.cdist(points, centres) / widths).square() / 2
         return Evaluated(points, parts.amax(1), parts, points[:, :0])
 
+    def answered(points):
+        yield points
+        return rows(points)
+
     torch.manual_seed(0)
-    starts, screen = rows(20 * torch.rand(300, 2, dtype=torch.float64) - 10), Screen(MODEL)
+    starts = rows(20 * torch.rand(300, 2, dtype=torch.float64) - 10)
+    screen = Screen(SimpleNamespace(model=MODEL, answered=answered))
     peaks = [Peak(centre, 0.0, ONES.diag()) for centre in centres[:2]]
-    tests = screen.run(starts, peaks, torch.rand(2, 300) + starts.outputs.T[:2])
-    asked = [next(tests)]
-    with contextlib.suppress(StopIteration):
-        while True:
-            asked.append(tests.send(rows(asked[-1])))
+    asked = list(screen.run(starts, peaks, torch.rand(2, 300) + starts.outputs.T[:2]))
     hidden = starts.outputs.argmax(1) == 2
     assert hidden.sum() < 20
     assert hidden[screen.doubts.topk(3).indices].all()  # as many as get a climb

@@ -8,7 +8,7 @@ import torch
 
 from torchmc._infer.answer import Answer, corrected_answer, real_answer
 from torchmc._infer.check import Check
-from torchmc._infer.ends import false_ends
+from torchmc._infer.ends import cut_short, false_ends
 from torchmc._infer.estimate import Estimate, Verdict, judge
 from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.pace import Pace
@@ -36,8 +36,6 @@ _SETBACK = 3.0
 _TICKET = 128
 # A valley has few ends, in any number of dimensions.
 _MOST_OUTPOSTS = 150
-# Past a false end there is taken to be this many times the mass that lies on its brink.
-_PAST_THE_BRINK = 4.0
 # Climbs after which a mode that was found only once is left at that, with a warning.
 _MOST_CLIMBS = 150
 
@@ -206,9 +204,7 @@ class Course:
         evaluator = self.evaluator
         count = min(self.pace.least_batch(atlas), evaluator.left // 8, _MOST_OUTPOSTS)
         if len(points := outposts(atlas, evaluator.table, count)):
-            ticket = evaluator.request(points)
-            while ticket.answer is None:
-                yield
+            yield from evaluator.answered(points)
             self.pace.learned += len(points)
 
     def _measure(self, check: Check) -> Generator[None, None, Verdict | None]:
@@ -244,10 +240,7 @@ class Course:
             if untested and (needed <= count or not pace.refit_pays(check, verdict, needed)):
                 untested = False
                 if ends := (yield from false_ends(check, evaluator)):
-                    check.cut_off = _PAST_THE_BRINK * max(end.mass for end in ends)
-                    surprises = torch.cat([*(end.probes for end in ends), verdict.surprises])
-                    unseen = max(verdict.unseen, check.cut_off)
-                    verdict = verdict._replace(surprises=surprises, unseen=unseen)
+                    verdict = cut_short(check, verdict, ends)
                     break
             if pace.is_creeping and evaluator.left > 2 * max(count, min(needed, pace.learned)):
                 break

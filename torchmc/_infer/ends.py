@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from torchmc._infer.check import Check
+from torchmc._infer.estimate import Verdict
 from torchmc._infer.evaluator import Evaluator
 
+# Enough draws of the proposal to show a tail's shape.
 _CANDIDATES = 12_000
 # An end leaves this share of a region's mass outside, and its brink is the last so many sds.
 _OUTSIDE, _BRINK = 1e-3, 0.5
@@ -27,6 +29,8 @@ _STRIDES = 0.0, 0.35, 0.8
 # The valley goes on if the model is this many nats above the surrogate, and at most so many below
 # the typical draws of the outer part.
 _SURPRISE, _FALL = 2.5, 3.0
+# Past a false end there is taken to be this many times the mass that lies on its brink.
+_PAST_THE_BRINK = 4.0
 
 
 class End(NamedTuple):
@@ -44,16 +48,20 @@ def false_ends(check: Check, evaluator: Evaluator) -> Generator[None, None, list
     if not ends:
         return []
     points = torch.cat([end.probes for end in ends])
-    ticket = evaluator.request(points)
-    while ticket.answer is None:
-        yield
-    real = ticket.answer.log_density.view(len(ends), -1)
+    real = (yield from evaluator.answered(points)).log_density.view(len(ends), -1)
     surprising = real > check.log_density(points).view_as(real) + _SURPRISE
     return [
         end._replace(probes=end.probes[shown])
         for end, values, rows in zip(ends, real, surprising, strict=True)
         if (shown := rows & (values > end.level - _FALL)).any()
     ]
+
+
+def cut_short(check: Check, verdict: Verdict, ends: list[End]) -> Verdict:
+    """Charge `check` with the mass past its false `ends`, and point the next fit to them."""
+    check.cut_off = _PAST_THE_BRINK * max(end.mass for end in ends)
+    surprises = torch.cat([*(end.probes for end in ends), verdict.surprises])
+    return verdict._replace(surprises=surprises, unseen=max(verdict.unseen, check.cut_off))
 
 
 def _abrupt_ends(check: Check) -> Iterator[End]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,13 @@ class Evaluator:
         ticket = Ticket(points, self._find(points), remembered)
         self._send(ticket, (ticket.stored < 0).nonzero()[:, 0])
         return ticket
+
+    def answered(self, points: Tensor) -> Generator[None, None, Evaluated]:
+        """Ask for `points`, and yield until the answer is in."""
+        ticket = self.request(points)
+        while ticket.answer is None:
+            yield
+        return ticket.answer
 
     def num_known(self, points: Tensor) -> int:
         """How many of `points`, from the first on, would cost nothing."""

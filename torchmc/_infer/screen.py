@@ -7,11 +7,12 @@ the cost, so this can find far smaller basins.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.model import Model
 from torchmc._infer.peak import Peak
 from torchmc._learn.evaluated import Evaluated
@@ -33,14 +34,16 @@ class Screen:
         doubts: `[N]`, for its first rows: 0 for the usual ratio, over 1 where the density falls.
     """
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.doubts = model.coordinates.centre[:0]
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.model = evaluator, evaluator.model
+        self.doubts = self.model.coordinates.centre[:0]
         self._usual: Tensor | None = None
 
-    def run(
-        self, rows: Evaluated, peaks: list[Peak], nearness: Tensor
-    ) -> Generator[Tensor, Evaluated, None]:
+    def waive(self, count: int) -> None:
+        """Take the first `count` rows for explained, without a test."""
+        self.doubts = self.doubts.new_zeros(count)
+
+    def run(self, rows: Evaluated, peaks: list[Peak], nearness: Tensor) -> Iterator[None]:
         """Test the new ones of `rows`, and the most doubtful again.
 
         Args:
@@ -59,7 +62,7 @@ class Screen:
             which, points = order[num_tests[due], due], rows.points[due]
             offsets = model.coordinates.offsets(tops[which], points)
             shares = _STEP / offsets.norm(dim=1).clamp(min=1.0)
-            beside = yield points + shares[:, None] * offsets
+            beside = yield from self.evaluator.answered(points + shares[:, None] * offsets)
             slopes = (model.plain_log_density(beside) - heights[due]) / shares
             ratios = slopes / (levels[which] - heights[due]).clamp(min=1.0)
             doubts[due] = doubts[due].minimum(self._unusual(ratios))

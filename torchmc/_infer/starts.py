@@ -1,6 +1,5 @@
 """Where climbs begin: draws from the prior, and the choice among them."""
 
-import contextlib
 import enum
 import math
 from collections.abc import Iterator
@@ -60,7 +59,7 @@ class Starts:
         self.usual = (6 if self.model.has_outputs else 20) * (len(self.model.slow) + 1)
         self.plateau: Peak | None = None
         self._awaited: list[Ticket] = []
-        self._gaps, self._screen = self.tried[:, 0], Screen(self.model)
+        self._gaps, self._screen = self.tried[:, 0], Screen(evaluator)
 
     def __len__(self) -> int:
         return 0 if self.rows is None else len(self.rows.points)
@@ -91,7 +90,7 @@ class Starts:
             self.num_drawn = self.usual
             self._offer(stored)
             # Most were picked by an earlier run, and testing them all would cost as much again.
-            self._screen.doubts = torch.zeros_like(self._gaps)
+            self._screen.waive(len(self))
         else:  # the others would all lead to the same peak, and pass for independent climbs
             self._offer(stored.take(stored.log_density.argmax()[None]))
 
@@ -128,13 +127,7 @@ class Starts:
         if room < _SCREEN_COST:
             return
         rows = self.rows.take(slice(known + room // _SCREEN_COST))
-        tests = self._screen.run(rows, peaks, self._drops(rows, peaks)[1])
-        with contextlib.suppress(StopIteration):
-            ticket = self.evaluator.request(next(tests))
-            while True:
-                while ticket.answer is None:
-                    yield
-                ticket = self.evaluator.request(tests.send(ticket.answer))
+        yield from self._screen.run(rows, peaks, self._drops(rows, peaks)[1])
 
     def collect(self) -> None:
         """Take in the draws that have been evaluated."""

@@ -1,0 +1,76 @@
+"""Long, thin valleys: where climbs stall in them, and where a surrogate loses them."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import torchmc as mc
+from torchmc._infer import course
+from torchmc._infer.ends import false_ends
+from torchmc._infer.evaluator import Evaluator
+from torchmc._infer.model import Model
+from torchmc._infer.search import Search
+from torchmc._learn.frontier import has_open_end
+from torchmc._targets.density import Density
+
+
+def finished(steps, evaluator):
+    while True:
+        try:
+            next(steps)
+        except StopIteration as stop:
+            return stop.value
+        evaluator.collect(0)
+
+
+def test_a_climb_finds_the_top_and_the_widths_of_a_sloppy_peak():
+    turn = torch.linalg.qr(torch.randn(8, 8, dtype=torch.float64)).Q
+    precision = turn * torch.logspace(0, 6, 8, dtype=torch.float64) @ turn.T
+    prior = torch.distributions.Normal(torch.zeros(8, dtype=torch.float64), 1.0)
+    target = mc.Target(lambda x: -0.5 * ((x - 1) @ precision * (x - 1)).sum(-1), prior)
+    model = Model.of(Density(target, target._space()))
+    search = Search(evaluator := Evaluator(model, 5000))
+    finished(search.draw(5000), evaluator)
+    finished(search.run(5000), evaluator)
+
+    peak = max(search.peaks, key=lambda peak: peak.value)
+    root = torch.linalg.cholesky(precision + torch.eye(8))
+    top = torch.cholesky_solve(precision.sum(1, keepdim=True), root)[:, 0]
+    assert ((model.position(peak.point[None]) - top) @ root).norm() < 0.5
+    widths = torch.linalg.svdvals(root.T * model.coordinates.scale @ peak.factor)
+    assert widths.tolist() == pytest.approx([1] * 8, rel=0.1)
+
+
+def test_an_abrupt_end_is_false_only_if_the_valley_goes_on(monkeypatch):
+    steepness, checks = 30.0, []
+
+    def valley(x):
+        cliff = steepness * np.maximum(x[0] - 0.5, 0) ** 2
+        return -0.5 * ((x[1] - 0.3 * x[0] ** 2) / 0.1) ** 2 - cliff
+
+    def noted(check, evaluator):
+        checks.append(check)
+        return false_ends(check, evaluator)
+
+    def ends():
+        evaluator = Evaluator(checks[-1].atlas.model, 1000)
+        evaluator.spent = 500
+        return finished(false_ends(checks[-1], evaluator), evaluator), evaluator.spent - 500
+
+    monkeypatch.setattr(course, "false_ends", noted)
+    assert mc.infer(mc.BlackBox(valley, [stats.norm()] * 2), seed=0, progress=False).converged
+    found, cost = ends()
+    assert cost > 0 and not found
+    steepness = 0.0
+    found, _ = ends()
+    assert found and (checks[-1].atlas.model.position(found[0].probes)[:, 0] > 0.5).all()
+
+
+def test_an_end_is_open_while_the_density_is_high_there_and_no_wall_is_known():
+    points = torch.randn(5000, 3, dtype=torch.float64)
+    deficits, nothing = points.square().sum(1) / 2 - 1.2, points[:0]
+    assert not has_open_end(points, deficits, nothing)
+    near = points[:, 1] < 1
+    assert has_open_end(points[near], deficits[near], nothing)
+    assert not has_open_end(points[near], deficits[near], points[~near][:1])
