@@ -42,6 +42,13 @@ def threads_for(size: float, per_thread: int = PER_THREAD) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For work whose tensors are small whatever the problem. It also decorates functions."""
+    with threads_for(0):
+        yield
+
+
 class LargestTensor(TorchFunctionMode):
     """As a context, notes the `size` of the largest tensor that goes into or out of torch."""
 

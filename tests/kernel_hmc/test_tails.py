@@ -63,6 +63,20 @@ def test_scouts_go_back_to_where_the_fit_proved_too_low():
     assert not scouts.push[~scouts.sent].any()
 
 
+@pytest.mark.parametrize(("radius", "exploring"), [(3.0, True), (12.0, False)])
+def test_only_a_surprise_that_chains_would_meet_shortens_the_rounds(radius, exploring):
+    learner = learner_after(torch.randn(300, 8).double(), lambda x: -x.square().sum(1) / 2)
+    fresh = torch.randn(200, 8).double()
+    fresh[0] = radius / 8**0.5
+    bump = 55.0 * (torch.arange(200) == 0)
+    state = state_of(fresh, lambda x: bump - x.square().sum(1) / 2)
+    learner.evaluated.append(state)
+    learner.test(torch.ones(()), 0.0)
+    assert torch.equal(learner.surprises, fresh[:1]) and learner.is_exploring == exploring
+    learner.advance(state, 0.0, final=False)
+    assert (learner.next_fit < 1.2 * learner.seen) == exploring
+
+
 def test_outposts_follow_a_ridge_beyond_the_points_at_its_unfinished_end():
     def log_density(x):
         across = x[:, 1] - 10 * x[:, 0].abs()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torchmc as mc
+from torchmc._infer import course
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,22 @@ def test_a_torch_target_gets_the_threads_that_its_tensors_can_use(rows, threads)
 
 def test_a_black_box_keeps_all_threads():
     assert threads_in_last_call(lambda function: mc.BlackBox(function, vectorized=True), 100) == 2
+
+
+def test_infer_fits_on_one_thread_and_calls_the_model_with_all(monkeypatch):
+    fits, calls, refitted = set(), set(), course.refitted
+
+    def noted(*args):
+        fits.add(torch.get_num_threads())
+        return refitted(*args)
+
+    def log_likelihood(x):
+        calls.add(torch.get_num_threads())
+        return 3 * x - x.exp()
+
+    monkeypatch.setattr(course, "refitted", noted)
+    mc.infer(mc.Target(log_likelihood, torch.distributions.Normal(0.0, 3.0)), progress=False)
+    assert (fits, calls, torch.get_num_threads()) == ({1}, {2}, 2)
 
 
 def test_the_count_is_restored_after_an_error():

@@ -24,6 +24,7 @@ from torchmc._run import Budget, Job, Status
 from torchmc._run.records import check_same_prior, pack_tally, prior_fingerprint, restore_tally
 from torchmc._storage.identity import identify
 from torchmc._targets.density import Density
+from torchmc._threads import one_thread
 
 # Quick calls are gathered for this long before the clock, the bar and the checkpoint get a turn.
 _STEP_SECONDS = 0.05
@@ -101,7 +102,8 @@ class Run(Job[Posterior]):
         course, deadline = self.course, time.monotonic() + _STEP_SECONDS
         self._flow = self._flow or course.flow()
         while not self._ended:
-            self._ended = next(self._flow, True) is True
+            with one_thread():
+                self._ended = next(self._flow, True) is True
             if not self._ended:
                 if self._repeat is None and course.atlas is not None:
                     self._repeat = Repeat(course.evaluator)
@@ -118,7 +120,8 @@ class Run(Job[Posterior]):
         if self._ended:
             course.evaluator.require_mass()
         if self._kept is None:
-            course.settle()
+            with one_thread():
+                course.settle()
 
     def status(self) -> Status:
         course = self.course
@@ -144,7 +147,7 @@ class Run(Job[Posterior]):
     def contents(self) -> dict[str, Any]:
         if self._kept is not None:
             return {"result": self._kept}
-        with seeded(0, self.density.space.device):
+        with seeded(0, self.density.space.device), one_thread():
             result = report(self.course, final=self._wound_up)
         if not self._wound_up:
             result["warnings"] = [

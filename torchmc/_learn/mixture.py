@@ -9,6 +9,7 @@ from torch.distributions import Gamma
 from torch.nn.functional import pad
 
 from torchmc._learn.covariance import cholesky_or
+from torchmc._threads import one_thread
 from torchmc._weights import merge_copies, systematic
 
 _MAX_POINTS = 2000
@@ -131,6 +132,7 @@ def score_mixture(mixture: Mixture, test: Cloud) -> float:
     return (mixture.log_prob(test.points) @ test.counts / test.counts.sum()).item()
 
 
+@one_thread()
 def fit_mixture(
     train: Cloud, test: Cloud, fallback: Tensor, limit: int = _MAX_COMPONENTS
 ) -> Mixture:
@@ -166,6 +168,7 @@ def _grown(mixture: Mixture, train: Cloud, test: Cloud, limit: int) -> Mixture:
     return refine_mixture(best, train, births=min(6, limit - len(best.shares)))
 
 
+@one_thread()
 def refine_mixture(mixture: Mixture, cloud: Cloud, *, births: int) -> Mixture:
     """Add components where the target most exceeds the mixture: small modes and thin tails."""
     for _ in range(min(births, _MAX_COMPONENTS - len(mixture.shares))):
