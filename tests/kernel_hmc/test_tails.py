@@ -85,7 +85,7 @@ def test_outposts_follow_a_ridge_beyond_the_points_at_its_unfinished_end():
     points = torch.randn(2000, 4).double()
     points[:, 1] += 10 * points[:, 0].abs()
     points = points[points[:, 0] < 1]
-    outposts = beyond_frontier(points, log_density(points), 400)
+    outposts = beyond_frontier(points, log_density(points).median() - log_density(points), 400)
     typical = log_density(outposts) > log_density(points).quantile(0.025)
     assert (typical & (outposts[:, 0] > 1)).sum() > 400 / 8  # the share of one of the eight ends
 

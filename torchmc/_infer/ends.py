@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmc._infer.check import Check
 from torchmc._infer.estimate import Verdict
 from torchmc._infer.evaluator import Evaluator
+from torchmc._learn.frontier import trend
 
 # Enough draws of the proposal to show a tail's shape.
 _CANDIDATES = 12_000
@@ -86,12 +87,7 @@ def _abrupt_ends(check: Check) -> Iterator[End]:
             part = weights[rows[outer]]
             if mass > _ABRUPT and part.sum() ** 2 > _FEWEST_DRAWS * part.square().sum():
                 part /= part.sum()
-                probes = _extrapolated(place[outer], points[rows[outer]], part)
+                probes = trend(
+                    place[outer], points[rows[outer]], part, place.new_tensor(_STRIDES), 2
+                )
                 yield End(mass, probes, (part @ levels[rows[outer]]).item())
-
-
-def _extrapolated(places: Tensor, points: Tensor, weights: Tensor) -> Tensor:
-    """The weighted regression of `points` `[N, D]` on a parabola in `places`, at the strides."""
-    known, wanted = (torch.linalg.vander(x, N=3) for x in (places, places.new_tensor(_STRIDES)))
-    root = weights.sqrt()[:, None]
-    return wanted @ torch.linalg.pinv(known * root) @ (points * root)

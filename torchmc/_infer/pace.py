@@ -98,4 +98,4 @@ class Pace:
         after = max(least + max(needed - least, 0.0) * gain, self.batch(check.atlas))
         if needed <= left + count:
             return after < needed - count
-        return after / left < needed / (left + count) and left > count / 2
+        return left > count / 2 and after / left < needed / (left + count)

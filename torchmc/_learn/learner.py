@@ -131,18 +131,22 @@ class Learner(Stateful):
         """Judge the last fit by the values that have come in since the last fit."""
         fresh, self.exact = self.seen - self.last_fit, False
         if self.on_values and self.surrogate.fitted and fresh >= 100:
-            points, values = self.evaluated.latest(beta, fresh)
-            residuals = values - self.surrogate._log_density(points)
-            residuals = residuals - residuals.nanmedian()
+            residuals, self.surprises, stays = self._faults(beta, fresh, bias)
             self.exact = bool((residuals.abs() < 0.01).double().mean() > 0.95)
-            depths = depths_below(self.level, values, self.dim, 1, self.span)[0]
-            # A chain stays for about exp(shortfall) steps, at a point that it seldom finds if deep.
-            shortfalls, rarity = residuals - 3 * math.sqrt(bias), depths.square()
-            worst = (shortfalls - rarity).nan_to_num(0.0).topk(min(_MAX_SURPRISES, len(points)))
-            rows = worst.indices[worst.values > _SURPRISE]
-            self.surprises = points[rows]
-            stays = 2 * shortfalls[rows].clamp(max=_LONGEST_STAY) - 2 * rarity[rows]
-            self.stickiness = stays.exp().sum().item() / fresh
+            self.stickiness = stays / fresh
+
+    def _faults(self, beta: Tensor, count: int, bias: float) -> tuple[Tensor, Tensor, float]:
+        """Of the last `count` points: residuals, those far too low, and the steps lost at those."""
+        points, values = self.evaluated.latest(beta, count)
+        residuals = values - self.surrogate._log_density(points)
+        residuals = residuals - residuals.nanmedian()
+        # A chain stays for about exp(shortfall) steps, at a point that it seldom finds if deep.
+        rarity = depths_below(self.level, values, self.dim, 1, self.span)[0].square()
+        shortfalls = residuals - 3 * math.sqrt(bias)
+        worst = (shortfalls - rarity).nan_to_num(0.0).topk(min(_MAX_SURPRISES, len(points)))
+        rows = worst.indices[worst.values > _SURPRISE]
+        stays = (2 * (shortfalls[rows].clamp(max=_LONGEST_STAY) - rarity[rows])).exp()
+        return residuals, points[rows], stays.sum().item()
 
     def large_shortfall(self, beta: Tensor) -> float:
         """A log density less its fit that few recent states exceed; inf if it fits no values."""
@@ -157,12 +161,16 @@ class Learner(Stateful):
         if self.exact:
             return None
         points, values, _ = self._typical(beta)
-        return beyond_frontier(points, values, count) if len(points) >= FEWEST_POINTS else None
+        if len(points) < FEWEST_POINTS:
+            return None
+        return beyond_frontier(points, self.level - values, count)
 
     def ends_short(self, beta: Tensor) -> bool:
         """Whether the mass seems to go on beyond the outermost evaluations."""
+        if self.exact or not self.on_values:
+            return False
         points, values, void = self._typical(beta)
-        return len(points) < FEWEST_POINTS or has_open_end(points, self.level - values, void)
+        return len(points) >= FEWEST_POINTS and has_open_end(points, self.level - values, void)
 
     def _typical(self, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The evaluated points that are typical, their values, and the points of no density."""
@@ -178,6 +186,10 @@ class Learner(Stateful):
             values = self.visited.latest(state.beta[0], max(recent, self.spent // 3))[1]
             self.span = (values.median() - values.quantile(_DEEPEST_SHARE)).nan_to_num(0, 0).item()
         cloud = self.fit(state, recent, bias, final=final)
+        if self.on_values and self.surrogate.fitted and self.calm > 1:
+            # Scouts also go where even this fit is too low, which it is for want of points.
+            unmended = self._faults(state.beta[0], seen, bias)[1]
+            self.surprises = torch.cat([unmended, self.surprises[:_MAX_SURPRISES]])
         self.calm = 0 if abs(self.level - level) > self.drift else self.calm + 1
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
         # A fit reaches further by the round and not by the row, so rounds are short meanwhile.

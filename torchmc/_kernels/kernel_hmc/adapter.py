@@ -129,8 +129,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
             learner.test(state.beta[0], self.bias)
-            first_plan = planned // (1 + phase.doubled)
-            enough = learner.exact or self._has_learned_enough(first_plan, state.beta[0])
+            enough = learner.exact or self._has_learned_enough(state, planned, phase.doubled)
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
 
     def _recall(
@@ -215,23 +214,24 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         costly = rough and self.scores.miss(self.bias) > _COSTLY_MISS
         return costly or self.learner.is_exploring
 
-    def _has_learned_enough(self, planned: int, beta: Tensor) -> bool:
+    def _has_learned_enough(self, state: State, planned: int, doubled: bool) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
-        A run is taken to be four times its planned warm-up, and a round to win back a part of the
+        A run is taken to be four times its first plan for warm-up, and a round to win back a part of the
         moves that are still rejected, or would be by a chain that stuck.
         """
         seen, miss = self.learner.useful, self.scores.miss(self.bias)
+        planned //= 1 + doubled
         if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
             return True
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
         if seen < min(_FEWEST_TO_TRUST, planned / 2) and self.learner.surrogate.error > _FINE_ERROR:
             return False
-        if self.learner.on_values and self.learner.ends_short(beta):
+        if self.learner.ends_short(state.beta[0]):
             return False
         lost = miss + min(self.learner.stickiness, _MAX_STICKINESS)
-        part = 0.8 if self.learner.surrogate._learns_fast else 0.4
+        part = 0.8 if self.learner.surrogate._learns_fast or doubled else 0.4
         return part * lost < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
@@ -271,7 +271,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             return False
         level = self.learner.typical_level(state.beta[0], max(len(state.position), 100), self.bias)
         climbing = not self.learner.calm or level - self.learner.level > self.learner.drift
-        return climbing or self._wants_points
+        return climbing or self._wants_points or self.learner.ends_short(state.beta[0])
 
     def finish(self, kernel: Dynamics, state: State) -> None:
         if self.learner.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
