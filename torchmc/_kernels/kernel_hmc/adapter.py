@@ -32,7 +32,7 @@ _SCOUT_SHARE = 0.2
 _LEAST_ACCEPTANCE = 0.3
 # The number of evaluations by which a fit is judged, if that is a small part of warm-up.
 _TRIAL = 128
-# An emulator gains so fast that, once it loses only this share of the moves, one more fit will do.
+# Losing this share of the moves, an emulator needs one more fit at most, and none needs overtime.
 _NEGLIGIBLE_MISS = 0.05
 # Losing this share, chains stick so often that a fit which is still improving earns more warm-up.
 _COSTLY_MISS = 0.2
@@ -114,7 +114,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             if self.emulator is not None or learner.can_fit(phase.progress):
                 self._retune(kernel, state, final=False)
         elif self.on_trial:
-            if fresh >= trial and self.scores.got_worse:
+            if fresh >= trial and self._fails_trial(kernel, state):
                 # The trial's own points show the next fit where this one went wrong.
                 self._retune(kernel, state, final=True)
             elif fresh >= trial:
@@ -122,7 +122,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 reaches = learner.settled > 0 or self.emulator is not None
                 reaches = reaches or (learner.on_values and not learner.ends_short(state.beta[0]))
                 self.on_trial = False
-                self.done = reaches and learner.calm > 0 and not self._wants_points
+                wanting = self._wants_points(overtime=phase.doubled)
+                self.done = reaches and learner.calm > 0 and not wanting
         elif left <= 2 * trial:
             if fresh > 2 * trial:
                 learner.test(state.beta[0], self.bias)
@@ -131,6 +132,13 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             learner.test(state.beta[0], self.bias)
             enough = learner.exact or self._has_learned_enough(state, planned, phase.doubled)
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
+
+    def _fails_trial(self, kernel: Dynamics, state: State) -> bool:
+        """Whether moves have got worse, or a chain has gone where the fit would hold it."""
+        if self.scores.got_worse or kernel.held.isinf():
+            return self.scores.got_worse
+        shortfalls = state.log_prob - kernel.surrogate._log_density(kernel._points(state))
+        return bool((shortfalls > kernel.held).any())
 
     def _recall(
         self, kernel: Dynamics, state: State, evaluate: Evaluate
@@ -207,12 +215,12 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         surplus = accepted[FULL] - _LEAST_ACCEPTANCE * self.scores.short_acceptance * count[FULL]
         kernel.reach.mul_((3 * gain * surplus).exp()).clamp_(1e-3, 1.0)
 
-    @property
-    def _wants_points(self) -> bool:
-        surrogate = self.learner.surrogate
+    def _wants_points(self, *, overtime: bool) -> bool:
+        surrogate, miss = self.learner.surrogate, self.scores.miss(self.bias)
         rough = surrogate._learns_fast and surrogate.error > _ROUGH_ERROR
-        costly = rough and self.scores.miss(self.bias) > _COSTLY_MISS
-        return costly or self.learner.is_exploring
+        # In a funnel's neck, scouts never stop finding high points that have next to no mass.
+        exploring = self.learner.is_exploring and (miss > _NEGLIGIBLE_MISS or not overtime)
+        return exploring or (rough and miss > _COSTLY_MISS)
 
     def _has_learned_enough(self, state: State, planned: int, doubled: bool) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
@@ -271,7 +279,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             return False
         level = self.learner.typical_level(state.beta[0], max(len(state.position), 100), self.bias)
         climbing = not self.learner.calm or level - self.learner.level > self.learner.drift
-        return climbing or self._wants_points or self.learner.ends_short(state.beta[0])
+        return (
+            climbing or self._wants_points(overtime=True) or self.learner.ends_short(state.beta[0])
+        )
 
     def finish(self, kernel: Dynamics, state: State) -> None:
         if self.learner.last_fit and self.scores.walk_is_better and kernel.adaptation == "warmup":
