@@ -14,8 +14,8 @@ from torchmc.surrogates._emulators.outputs import always_positive, unwarp, warp
 # Yields points `[N, D]`, and is sent what came back.
 Asking = Generator[Tensor, Evaluated, None]
 
-# No step is longer than this many prior sds: beyond, a solver may never return.
-_LONGEST = 2.0
+# The longest step and the longest first one, in prior sds: beyond, a solver may never return.
+_LONGEST, _FIRST = 2.0, 0.7
 # Second differences span this many of a peak's supposed widths, and can prove it so much wider.
 _STENCIL, _MOST_WIDENING = 0.1, 20.0
 
@@ -29,12 +29,13 @@ class Climber(ABC):
         factor: `[D, D]`, a square root of the covariance of a Gaussian that fits there.
         promise: How many more nats it expects to gain.
         precision: A gain, in nats, that is too small to seek.
+        ceiling: The height that the peak is expected to have, if there is any guess.
     """
 
     def __init__(self, model: Model, start: Evaluated) -> None:
         self.model, self.point, self.value = model, start.points[0], start.log_density.item()
         self.factor, self.promise = torch.eye(model.dim).to(self.point), math.inf
-        self.precision = 0.02
+        self.precision, self.ceiling = 0.02, math.inf
 
     def finish(self, factor: Tensor | None, precision: float) -> None:
         """Go to the very top of a peak, whose `factor` may be known from an earlier climb."""
@@ -70,7 +71,12 @@ class QuasiNewton(Climber):
         self._update(gradient)
         pull = self.factor.T @ gradient
         step = self.factor @ pull
-        step = step * min(1.0, (_LONGEST if self._scaled else 0.7) / (step.norm().item() + 1e-300))
+        longest = _LONGEST
+        if not self._scaled:
+            # A Gaussian's top lies twice its height over the slope away. Beyond are other basins.
+            height = max(self.ceiling - self.value, 0.0) + self.model.dim / 2
+            longest = min(_FIRST, 2 * height / (gradient.norm().item() + 1e-300))
+        step = step * min(1.0, longest / (step.norm().item() + 1e-300))
         before, origin = self.value, self.point
         yield from self._search(step, (step @ gradient).item())
         moved = self.value > before

@@ -143,10 +143,10 @@ class Search:
             ):
                 if starts.plateau and starts.num_drawn < _PLATEAU_DRAWS * evaluator.spent:
                     yield from starts.draw(starts.usual, limit)
-                if not self._launch(shapes):
+                if not self._launch(shapes, careful=more > 0):
                     before = evaluator.spent
                     yield from starts.draw(3 * len(self.model.slow), limit)
-                    if not self._launch(shapes):
+                    if not self._launch(shapes, careful=more > 0):
                         if not self._climbs and (before == evaluator.spent or starts.is_barren):
                             return
                         break
@@ -204,12 +204,15 @@ class Search:
                 self._climbs.remove(climb)
                 self.num_climbs += 1
 
-    def _launch(self, shapes: Sequence[Peak]) -> bool:
+    def _launch(self, shapes: Sequence[Peak], *, careful: bool) -> bool:
+        """Start a climb, if there is a start. A `careful` one keeps to its basin, however small."""
         rules = _RULES_FOR_SEVERAL if shapes[1:] else _RULES_FOR_ONE if shapes else _FIRST_RULES
         start = self.starts.take(rules[self._turn % len(rules)], list(shapes) or self.major)
         if start is None:
             return False
         climber = new_climber(self.model, start, self.evaluator.table)
+        if careful:
+            climber.ceiling = max((peak.value for peak in self.peaks), default=math.inf)
         course = self._course(climber)
         if (points := next(course, None)) is None:
             self.num_climbs += 1

@@ -19,6 +19,8 @@ from torchmc._learn.evaluated import Evaluated, joined
 FEWEST_CLIMBS = 4
 # Starts lie at least this many prior sds from each other.
 _SPACING = 0.3
+# A doubtful one may be nearer: its basin may be so small that the neighbour's climb missed it.
+_DOUBTFUL_SPACING = 0.05
 # Stored points span the prior if they reach this many sds to both sides, on every axis.
 _SPAN = 0.9
 # Once there is a start, the prior is drawn from at most this many times as often as is usual.
@@ -165,6 +167,7 @@ class Starts:
             free = live if live.any() else free
         elif rule is Rule.ASTRAY and (doubts := self._screen.doubts).any():
             scores = pad(doubts, (0, len(scores) - len(doubts)))
+            free = self._gaps > _DOUBTFUL_SPACING * crowding
         elif rule is Rule.FURTHEST:
             scores = self._gaps * (scores >= scores.median())
         elif rule is not Rule.HIGHEST and peaks:
