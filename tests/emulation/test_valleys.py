@@ -1,5 +1,7 @@
 """Long, thin valleys: where climbs stall in them, and where a surrogate loses them."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from scipy import stats
 
 import torchmc as mc
 from torchmc._infer import course
+from torchmc._infer.climbers import QuasiNewton
 from torchmc._infer.ends import false_ends
 from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.model import Model
@@ -40,6 +43,23 @@ def test_a_climb_finds_the_top_and_the_widths_of_a_sloppy_peak():
     assert ((model.position(peak.point[None]) - top) @ root).norm() < 0.5
     widths = torch.linalg.svdvals(root.T * model.coordinates.scale @ peak.factor)
     assert widths.tolist() == pytest.approx([1] * 8, rel=0.1)
+
+
+@pytest.mark.parametrize(("ceiling", "stays"), [(0.0, True), (np.inf, False)])
+def test_a_climb_that_knows_the_height_of_peaks_keeps_to_a_small_basin(ceiling, stays):
+    def two(x):
+        return torch.logaddexp(-((x / 0.02) ** 2).sum(-1) / 2, -((x + 0.4) ** 2).sum(-1) * 40)
+
+    target = mc.Target(two, torch.distributions.Normal(torch.zeros(2, dtype=torch.float64), 1.0))
+    model = Model.of(Density(target, target._space()))
+    evaluator = Evaluator(model, 100)
+    start = model.coordinates.points(torch.full((1, 2), 0.08, dtype=torch.float64))
+    climber = QuasiNewton(model, finished(evaluator.answered(start), evaluator))
+    climber.ceiling, answer, steps = ceiling, None, climber.advance()
+    with contextlib.suppress(StopIteration):
+        while True:
+            answer = finished(evaluator.answered(steps.send(answer)), evaluator)
+    assert (model.position(climber.point[None]).norm() < 0.05) == stays
 
 
 def test_an_abrupt_end_is_false_only_if_the_valley_goes_on(monkeypatch):

@@ -158,8 +158,8 @@ class Sampler(Stateful):
             return new, info
         if self.adapter is None:
             return self.kernel.step(state, self.density)
-        measured = () if self.noise is None else (self.noise.bias, self.noise.sd)
-        phase = Phase(progress, math.ceil(left * self.num_warmup), *measured, doubled=self.doubled)
+        bias, sd = (0.0, 0.0) if self.noise is None else (self.noise.bias, self.noise.sd)
+        phase = Phase(progress, math.ceil(left * self.num_warmup), bias, sd, self.doubled)
         new, info = self.adapter.step(self.kernel, state, evaluate, phase)
         if self.survey is not None:
             self.survey.watch(state, new, info)

@@ -225,8 +225,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
     def _has_learned_enough(self, state: State, planned: int, doubled: bool) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
-        A run is taken to be four times its first plan for warm-up, and a round to win back a part of the
-        moves that are still rejected, or would be by a chain that stuck.
+        A run is taken to be four times its first plan for warm-up, and a round to win back a part
+        of the moves that are still rejected, or would be by a chain that stuck.
         """
         seen, miss = self.learner.useful, self.scores.miss(self.bias)
         planned //= 1 + doubled
