@@ -18,6 +18,8 @@ Asking = Generator[Tensor, Evaluated, None]
 _LONGEST, _FIRST = 2.0, 0.7
 # Second differences span this many of a peak's supposed widths, and can prove it so much wider.
 _STENCIL, _MOST_WIDENING = 0.1, 20.0
+# Differences are taken again at the same point only for a step that is this many times finer.
+_FINER = 4.0
 
 
 class Climber(ABC):
@@ -164,6 +166,8 @@ class Linearised(Climber):
         self._outputs = warp(start.outputs[0], logged)
         self._jacobian = self._outputs.new_zeros(len(model.slow), len(self._outputs))
         self._radius, self._age, self._misses = 1.0, math.inf, 0
+        # The last differences and their step, for as long as the climber stays where they began.
+        self._measured: tuple[Tensor, float] | None = None
 
     def advance(self) -> Asking:
         slow = self.model.slow
@@ -190,7 +194,7 @@ class Linearised(Climber):
                 self._jacobian += step[:, None] * surprise / length**2
                 self._age += 1
         if gain > 0:
-            self.point, self.value, self._outputs = trial, value, outputs
+            self.point, self.value, self._outputs, self._measured = trial, value, outputs, None
         bounded = length > 0.8 * self._radius
         self.promise = max(hope, gain) * (4 if bounded else 1) if fresh else math.inf
         self._adjust(gain / hope, length, fresh)
@@ -207,9 +211,11 @@ class Linearised(Climber):
 
     def _differences(self) -> Asking:
         size = min(0.01, self.precision**0.5 / 10, max(0.05 * self._radius, 1e-5))
-        steps = size * torch.eye(self.model.dim).to(self.point)[self.model.slow]
-        outputs = warp((yield self.point + steps).outputs, self._logged)
-        slopes = (outputs - self._outputs) / size
+        if self._measured is None or self._measured[1] > _FINER * size:
+            steps = size * torch.eye(self.model.dim).to(self.point)[self.model.slow]
+            outputs = warp((yield self.point + steps).outputs, self._logged)
+            self._measured = (outputs - self._outputs) / size, size
+        slopes = self._measured[0]
         self._jacobian, self._age = torch.where(slopes.isfinite(), slopes, self._jacobian), 0
 
     def _maximise(
