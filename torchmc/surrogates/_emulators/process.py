@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # The fewest and the most rows and steps for tuning the covariance. The cost is cubic in the rows,
-# and more are of use only as the metric's D * D entries grow.
+# and the metric has D * D entries. Under half of the rows miss the detail that all would resolve.
 _TUNING_ROWS, _TUNING_STEPS = (280, 760), (20, 60)
 # Outputs of one model are far from independent, so they count as no more than this many.
 _INDEPENDENT_OUTPUTS = 8
@@ -64,7 +64,7 @@ def fit_process(inputs: Tensor, targets: Tensor, slack: Tensor) -> tuple[Process
         The fit, and its leave-one-out residuals `[N, M]`.
     """
     count, dim = inputs.shape
-    size = min(count, _TUNING_ROWS[0] + dim**2, _TUNING_ROWS[1])
+    size = min(count, max(_TUNING_ROWS[0] + dim**2, count // 2), _TUNING_ROWS[1])
     rows = torch.linspace(0, count - 1, size, device=inputs.device).round().long()
     settings = _tune(inputs[rows], targets[rows], slack[rows])
     metric, sizes = (part.to(inputs.device) for part in _unpack(settings, dim))
