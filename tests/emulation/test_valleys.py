@@ -63,11 +63,12 @@ def test_a_climb_that_knows_the_height_of_peaks_keeps_to_a_small_basin(ceiling, 
 
 
 def test_an_abrupt_end_is_false_only_if_the_valley_goes_on(monkeypatch):
-    steepness, checks = 30.0, []
+    steepness, turn, checks = 30.0, 0.0, []
 
     def valley(x):
         cliff = steepness * np.maximum(x[0] - 0.5, 0) ** 2
-        return -0.5 * ((x[1] - 0.3 * x[0] ** 2) / 0.1) ** 2 - cliff
+        floor = 0.3 * x[0] ** 2 + turn * np.maximum(x[0] - 0.5, 0)
+        return -0.5 * ((x[1] - floor) / 0.1) ** 2 - cliff
 
     def noted(check, evaluator):
         checks.append(check)
@@ -85,6 +86,11 @@ def test_an_abrupt_end_is_false_only_if_the_valley_goes_on(monkeypatch):
     steepness = 0.0
     found, _ = ends()
     assert found and (checks[-1].atlas.model.position(found[0].probes)[:, 0] > 0.5).all()
+
+    turn = 2.0  # so that the probes along the surrogate's floor meet a bank
+    found, _ = ends()
+    ((x, y),) = checks[-1].atlas.model.position(found[0].probes).tolist()
+    assert x > 0.5 and y == pytest.approx(0.3 * x**2 + turn * (x - 0.5), abs=0.2)
 
 
 def test_an_end_is_open_while_the_density_is_high_there_and_no_wall_is_known():

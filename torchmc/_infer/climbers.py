@@ -18,6 +18,7 @@ Asking = Generator[Tensor, Evaluated, None]
 _LONGEST, _FIRST = 2.0, 0.7
 # Second differences span this many of a peak's supposed widths, and can prove it so much wider.
 _STENCIL, _MOST_WIDENING = 0.1, 20.0
+_LINE_TRIALS = 7
 # Differences are taken again at the same point only for a step that is this many times finer.
 _FINER = 4.0
 
@@ -63,6 +64,7 @@ class QuasiNewton(Climber):
         super().__init__(model, start)
         self._last: tuple[Tensor, Tensor] | None = None
         self._scaled, self._stalls = False, 0
+        self.most_per_step = model.dim + _LINE_TRIALS
 
     def finish(self, factor: Tensor | None, precision: float) -> None:
         super().finish(factor, precision)
@@ -135,7 +137,7 @@ class QuasiNewton(Climber):
     def _search(self, step: Tensor, slope: float) -> Asking:
         """Shorten `step` until it gains, or lengthen it while the gain is nearly linear."""
         origin, base, length, grown = self.point, self.value, 1.0, False
-        for _ in range(7):
+        for _ in range(_LINE_TRIALS):
             trial = origin + length * step
             value = (yield trial[None]).log_density.item()
             if value > self.value:

@@ -37,8 +37,11 @@ def report(course: Course, *, final: bool) -> dict[str, Any]:
         atlas, draws, log_evidence = answer.check.atlas, answer.draws, answer.estimate.log_evidence
         error = min(1.0, answer.error + missing)
         # A check's spread does not show mass that it has missed. One that fails has mostly missed
-        # some, and one that passes may have missed up to its error: three standard errors, say.
-        unseen = missing + answer.error / (1 if answer.error > course.tolerance else 3)
+        # some, and one that passes may have missed up to the tolerance, for less is not pursued.
+        # That is taken as three standard errors.
+        unseen = missing + (
+            answer.error if answer.error > course.tolerance else course.tolerance / 3
+        )
         if unseen < 1:
             log_evidence_error = math.hypot(answer.estimate.log_evidence_error, math.log1p(-unseen))
     kept = (draws.weights > 0).nonzero()[:, 0]
