@@ -100,3 +100,23 @@ def test_an_end_is_open_while_the_density_is_high_there_and_no_wall_is_known():
     near = points[:, 1] < 1
     assert has_open_end(points[near], deficits[near], nothing)
     assert not has_open_end(points[near], deficits[near], points[~near][:1])
+
+
+@pytest.mark.parametrize(("narrowing", "from_the_prior"), [(1.0, True), (0.0, False)])
+def test_a_region_shrinks_from_the_prior_only_if_the_peaks_hold_too_little(
+    narrowing, from_the_prior
+):
+    def funnel(x):
+        rest = torch.distributions.Normal(0.0, (narrowing * x[..., :1]).exp())
+        return rest.log_prob(x[..., 1:]).sum(-1) - x[..., 0] ** 2 / 2
+
+    target = mc.Target(funnel, [stats.uniform(-10, 20)] * 10)
+    evaluator = Evaluator(Model.of(Density(target, target._space())), 10_000)
+    run = course.Course(evaluator, 0.04, False)
+    for _ in run.flow():
+        if run.atlas is not None:
+            break
+        evaluator.collect(0)
+    widths = [patch.mixture.factors[0].diagonal().min().item() for patch in run.atlas.patches]
+    assert (1.0 in widths) == from_the_prior
+    assert not run.missing_share(None)

@@ -17,6 +17,7 @@ from torchmc._infer.search import Search
 from torchmc._infer.unfound import unfound_share
 from torchmc._learn.atlas import Atlas
 from torchmc._learn.covariance import cholesky_or
+from torchmc._learn.evaluated import Evaluated
 from torchmc._learn.mixture import Mixture
 from torchmc._learn.outposts import outposts
 from torchmc._learn.patch import Patch
@@ -30,6 +31,8 @@ _NUM_DRAWS = 10_000
 _MAX_REGIONS = 48
 # Nats by which a peak may hold more mass than its Gaussian.
 _ROUGHNESS = 1.5
+# An unbiased estimate of the evidence is this many nats too high at most once in twenty times.
+_LUCK = 3.0
 # A check that finds this many nats less evidence than the last was drawn in the wrong place.
 _SETBACK = 3.0
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
@@ -116,14 +119,19 @@ class Course:
         known = self.atlas.log_masses.logsumexp(0).item() if self.atlas else -math.inf
         masses = [peak.log_mass + model.dim / 2 * math.log(2 * math.pi) for peak in peaks]
         top = max([known, *masses])
+        # A climb on differences knows a peak's width only roughly.
+        slack = _ROUGHNESS + (0 if model.has_outputs else model.dim / 2)
+        if self.atlas is None and peaks and (drawn := self.search.starts.rows):
+            # In a funnel the peaks lie in the neck, and hold less than the prior's draws show.
+            plain = self.search.starts.log_evidence
+            if plain > torch.tensor(masses).logsumexp(0).item() + slack + _LUCK:
+                patches, top = [self._whole_prior(plain, drawn)], plain
         new = [
             index
             for index in sorted(range(self.num_mapped, len(peaks)), key=lambda i: -masses[i])
             if masses[index] > top - 8 - model.dim / 2 and not self._is_known(peaks[index])
         ]
-        # An answer that has passed is not given up for mass that could hardly change it. A climb
-        # on differences knows a peak's width only roughly.
-        slack = _ROUGHNESS + (0 if model.has_outputs else model.dim / 2)
+        # An answer that has passed is not given up for mass that could hardly change it.
         at_most = sum(math.exp(min(masses[index] + slack - known, 0.0)) for index in new)
         if self.answer is not None and at_most < self.tolerance / 2:
             return
@@ -137,16 +145,19 @@ class Course:
             floor = peak.value - model.dim - 8
             patches.append(Patch(mixture, peak.point, masses[index], floor, [index]))
         self.num_mapped = len(peaks)
-        if not patches:  # with no peak to begin at, the region shrinks from the prior
-            zero = torch.zeros_like(model.coordinates.centre)
-            mixture = Mixture(zero.new_ones(1), zero[None], torch.ones_like(zero).diag()[None])
-            levels = self.evaluator.table.log_density
-            patches = [Patch(mixture, zero, 0.0, levels[levels.isfinite()].median().item(), [])]
+        patches = patches or [self._whole_prior(0.0, self.evaluator.table)]
         if self.atlas is None:
             self.num_searched = len(self.evaluator.table.points)
         if self.atlas is None or len(patches) > len(self.atlas.patches):
             self.atlas = Atlas(model, patches)
             self.check = self.previous = self.answer = None
+
+    def _whole_prior(self, log_mass: float, rows: Evaluated) -> Patch:
+        """A region that shrinks from the prior, whose draws are `rows`. Any climb ends in it."""
+        zero, levels = torch.zeros_like(rows.points[0]), rows.log_density
+        mixture = Mixture(zero.new_ones(1), zero[None], torch.ones_like(zero).diag()[None])
+        floor, peaks = levels[levels.isfinite()].median().item(), range(len(self.search.peaks))
+        return Patch(mixture, zero, log_mass, floor, list(peaks))
 
     def _is_known(self, peak: Peak) -> bool:
         """Whether some region's surrogate already knows of `peak`."""

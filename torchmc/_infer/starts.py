@@ -61,6 +61,7 @@ class Starts:
         self.usual = (6 if self.model.has_outputs else 20) * (len(self.model.slow) + 1)
         self.plateau: Peak | None = None
         self._awaited: list[Ticket] = []
+        self._fair: list[Ticket] = []
         self._gaps, self._screen = self.tried[:, 0], Screen(evaluator)
 
     def __len__(self) -> int:
@@ -75,6 +76,15 @@ class Starts:
         """`[N, D]`, with those that are still being evaluated."""
         known = self.tried[:0] if self.rows is None else self.rows.points
         return torch.cat([known, *(ticket.points for ticket in self._awaited)])
+
+    @property
+    def log_evidence(self) -> float:
+        """By the draws from the prior alone. It is seldom much too high, and often far too low."""
+        if not (answers := [ticket.answer for ticket in self._fair if ticket.answer is not None]):
+            return -math.inf
+        rows = joined(answers)
+        logs = (rows.log_density - self.model.log_prior(rows.points)).nan_to_num(-math.inf)
+        return logs.logsumexp(0).item() - math.log(len(logs))
 
     def suggest(self, points: Tensor) -> None:
         """Evaluate `points` `[N, D]`, to start from."""
@@ -115,6 +125,7 @@ class Starts:
                 size = max(count, self.num_drawn // 8) if workers == 1 else 1 + workers // 8
                 points = self.model.draw_prior(min(size, room))
                 self.suggest(points if self.plateau is None else moved_onto(self.plateau, points))
+                self._fair += self._awaited[-1:] if self.plateau is None else []
                 self.num_drawn += len(points)
                 if workers > 1 and self.num_drawn % (4 * workers):
                     continue
