@@ -1,3 +1,4 @@
+import importlib
 import signal
 
 import pytest
@@ -8,6 +9,12 @@ torch.set_num_threads(1)
 
 # A job started in the background inherits an ignored SIGINT, and would pass that on to children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """ArviZ 0.23 writes a stamp on its first import of a day, and workers that race for it fail."""
+    importlib.import_module("arviz")
 
 
 def pytest_runtest_setup(item):
