@@ -1,7 +1,5 @@
 """Long, thin valleys: where climbs stall in them, and where a surrogate loses them."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from scipy import stats
 import torchmc as mc
 from torchmc._infer import course
 from torchmc._infer.climbers import QuasiNewton
-from torchmc._infer.ends import false_ends
+from torchmc._infer.ends import End, false_ends
 from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.model import Model
 from torchmc._infer.search import Search
@@ -55,10 +53,8 @@ def test_a_climb_that_knows_the_height_of_peaks_keeps_to_a_small_basin(ceiling, 
     evaluator = Evaluator(model, 100)
     start = model.coordinates.points(torch.full((1, 2), 0.08, dtype=torch.float64))
     climber = QuasiNewton(model, finished(evaluator.answered(start), evaluator))
-    climber.ceiling, answer, steps = ceiling, None, climber.advance()
-    with contextlib.suppress(StopIteration):
-        while True:
-            answer = finished(evaluator.answered(steps.send(answer)), evaluator)
+    climber.ceiling = ceiling
+    assert finished(evaluator.served(climber.advance()), evaluator)
     assert (model.position(climber.point[None]).norm() < 0.05) == stays
 
 
@@ -91,6 +87,21 @@ def test_an_abrupt_end_is_false_only_if_the_valley_goes_on(monkeypatch):
     found, _ = ends()
     ((x, y),) = checks[-1].atlas.model.position(found[0].probes).tolist()
     assert x > 0.5 and y == pytest.approx(0.3 * x**2 + turn * (x - 0.5), abs=0.2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_resumed_run_remembers_a_false_end(monkeypatch, tmp_path):
+    def false_end_at_the_last_call(check, evaluator):
+        probes = check.atlas.model.draw_prior(evaluator.left)
+        yield from evaluator.answered(probes)
+        return [End(0.05, probes[:1], 0.0, None)]
+
+    monkeypatch.setattr(course, "false_ends", false_end_at_the_last_call)
+    target = mc.Target(lambda x: -x.square().sum(-1), [stats.norm()] * 2)
+    options = {"max_evaluations": 600, "seed": 0, "progress": False, "resume": True}
+    for _ in range(2):
+        posterior = mc.infer(target, checkpoint=tmp_path / "run", **options)
+        assert posterior.error > 0.1 and not posterior.converged
 
 
 def test_an_end_is_open_while_the_density_is_high_there_and_no_wall_is_known():

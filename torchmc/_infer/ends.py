@@ -6,7 +6,6 @@ surrogate's floor has strayed from the real one, a short climb across the valley
 """
 
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -88,11 +87,7 @@ def _past_a_stray(
     for _ in range(_STEPS):
         if evaluator.left < climber.most_per_step:
             break
-        asking = climber.advance()
-        with suppress(StopIteration):
-            points = next(asking)
-            while True:
-                points = asking.send((yield from evaluator.answered(points)))
+        yield from evaluator.served(climber.advance())
         # A floor lies D / 2 above typical draws, and so short a climb is given half of that.
         guess = check.log_density(climber.point[None]).item()
         if climber.value > max(guess + _SURPRISE, end.level + dim / 4 - _FALL):

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,18 @@ class Evaluator:
         while ticket.answer is None:
             yield
         return ticket.answer
+
+    def served(self, asking: Generator[Tensor, Evaluated, None]) -> Generator[None, None, bool]:
+        """Answer each batch that `asking` yields. False if the budget ends before it does."""
+        with suppress(StopIteration):
+            ticket = self.request(next(asking))
+            while True:
+                while ticket.answer is None:
+                    yield
+                if ticket.skipped:
+                    return False
+                ticket = self.request(asking.send(ticket.answer))
+        return True
 
     def num_known(self, points: Tensor) -> int:
         """How many of `points`, from the first on, would cost nothing."""

@@ -114,6 +114,7 @@ def _pack_check(check: Check | None) -> dict[str, Any] | None:
         "atlas": _pack_atlas(check.atlas),
         "design": _pack(check.design),
         "asked": _pack(check.picks.take(slice(check.asked))),
+        "cut_off": check.cut_off,
     }
 
 
@@ -123,6 +124,7 @@ def _unpack_check(course: Course, saved: Mapping[str, Any] | None) -> Check | No
     atlas = _unpack_atlas(course.model, saved["atlas"])
     assert atlas is not None
     check = Check(atlas, _unpack(saved["design"]))
+    check.cut_off = saved.get("cut_off", 0.0)
     check.ask_again(course.evaluator, _unpack(saved["asked"]))
     return check
 

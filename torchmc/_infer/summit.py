@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from torch import Tensor
@@ -72,20 +72,14 @@ def find_summit(density: Density, init: Tensor | None, budget: Budget, tolerance
 
 def _step(climber: Climber, evaluator: Evaluator, budget: Budget) -> bool:
     """Advance once; False if the budget ends first."""
-    if not budget.seconds_left():
-        return False
-    asking = climber.advance()
-    with suppress(StopIteration):
-        ticket = evaluator.request(next(asking))
-        while True:
-            while ticket.answer is None:
-                if not budget.seconds_left():
-                    return False
-                evaluator.collect(budget.seconds_left())
-            if ticket.skipped:
-                return False
-            ticket = evaluator.request(asking.send(ticket.answer))
-    return True
+    waits = evaluator.served(climber.advance())
+    while budget.seconds_left():
+        try:
+            next(waits)
+        except StopIteration as stop:
+            return stop.value
+        evaluator.collect(budget.seconds_left())
+    return False
 
 
 def _rivals(search: Search) -> list[tuple[Evaluated, Tensor | None]]:
