@@ -23,12 +23,22 @@ _UNEXPLORED = 1.0
 _DEEPEST_SHARE = 0.025
 # A shortfall is large if this share of so many states have a larger, through noise or a rough fit.
 _RARE_SHARE, _RECENT_STATES = 0.1, 500
+# The relative change in a point that has been through a change of coordinates and back.
+_ROUNDING = 1e-13
 
 
 def history_size(dim: int) -> int:
     """How many evaluations a fit can draw on."""
     size = quadratic_size(dim)
     return max(6000, min(20 * size, 12_000), 2 * size)
+
+
+def _without_repeats(points: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Trajectories that get nowhere propose their starts, which would pass for a tiny cloud."""
+    order, new = values.argsort(stable=True), torch.ones_like(values, dtype=torch.bool)
+    ranked = points[order]
+    new[order[1:]] = ~ranked[1:].isclose(ranked[:-1], rtol=_ROUNDING, atol=0).all(1)
+    return points[new], values[new]
 
 
 class Learner(Stateful):
@@ -223,7 +233,7 @@ class Learner(Stateful):
 
     def _fit_values(self, beta: Tensor, bias: float, *, final: bool) -> Tensor:
         """Fit to all evaluations, and return recent typical points."""
-        points, values = self.evaluated.latest(beta)
+        points, values = _without_repeats(*self.evaluated.latest(beta))
         depths = depths_below(self.level, values, self.dim, 4 * self.dim + 10, self.span)[0]
         cloud = points[depths <= 1]
         if len(cloud) < 3:

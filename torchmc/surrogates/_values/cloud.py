@@ -8,6 +8,9 @@ from torch import Tensor
 
 # Beyond this many coefficients, about 125 dimensions, the quadratic stays diagonal.
 MAX_QUADRATIC = 8000
+# A point this many times the typical points' extent away from them is in another mode or on a
+# plateau. However little it weighs, its leverage would bend the fit.
+_REMOTE = 10.0
 
 
 def quadratic_size(dim: int) -> int:
@@ -32,6 +35,12 @@ def depths_below(
     return deficit / unit, unit
 
 
+def _remote(points: Tensor, typical: Tensor) -> Tensor:
+    low, high = points[typical].aminmax(dim=0)
+    outside = (points - points.clamp(low, high)).abs()
+    return ((outside > _REMOTE * (high - low)) & (high > low)).any(1)
+
+
 @dataclass(frozen=True)
 class Cloud:
     """A regression problem in whitened coordinates, `points = (raw - centre) @ whitening`.
@@ -41,7 +50,7 @@ class Cloud:
         depths: See `depths_below`, which also gives `unit`.
         axes: `[D, D]`; `points @ axes` are the standardised raw coordinates.
         void: The raw points of zero density.
-        kept: The mask of the raw points that are high enough to count.
+        kept: The mask of the raw points that are high and near enough to count.
         dense: Whether there are enough points for a full quadratic. If not, the coordinates are
             only standardised, since a diagonal quadratic does best along the user's own axes.
     """
@@ -65,7 +74,7 @@ class Cloud:
         dense = size > 2 * dim + 1 and values.isfinite().sum().item() >= 1.15 * size + 4
         fewest = int(1.5 * size if dense else 3 * dim) + 10
         depths, unit = depths_below(level, values, dim, fewest, span)
-        void, keep = raw[depths.isinf()], depths < 30
+        void, keep = raw[depths.isinf()], (depths < 30) & ~_remote(raw, depths <= 1)
         raw, values, depths = raw[keep], values[keep] - level, depths[keep]
         # These weights treat the error of a smooth fit as growing with the square of the depth.
         weights = (1 + depths.square()) ** -2
