@@ -27,7 +27,7 @@ def trend(places: Tensor, points: Tensor, weights: Tensor, wanted: Tensor, degre
     """
     known, wanted = (torch.linalg.vander(part, N=degree + 1) for part in (places, wanted))
     root = weights.sqrt()[..., None]
-    return wanted @ torch.linalg.pinv(known * root, rtol=1e-8) @ (points * root)
+    return wanted @ (torch.linalg.pinv(known * root, rtol=1e-8) @ (points * root))
 
 
 def beyond_frontier(points: Tensor, deficits: Tensor, count: int) -> Tensor:
