@@ -276,7 +276,7 @@ def main():
     known = PROBLEMS | SLOW
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="*", help=f"any of {', '.join(known)}")
-    parser.add_argument("--seeds", type=int, default=3, help="report the median of this many")
+    parser.add_argument("--seeds", type=int, default=9, help="report the median of this many")
     parser.add_argument("--quick", action="store_true", help="small budgets, and no peers")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(known):
