@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc._learn.covariance import shrunk_covariance
-from torchmc._stateful import Stateful, keys
+from torchmc._stateful import Stateful, keys, restore, save
 
 _MAX_SHEARS = 3
 _NUM_STARTS = 24
@@ -29,10 +29,10 @@ class Shear(Stateful):
     """
 
     _keys = keys("along offsets across easing")
-    easing: Tensor
     along: Tensor
     offsets: Tensor
     across: Tensor
+    easing: Tensor
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
@@ -57,20 +57,17 @@ class Shear(Stateful):
 
     def fit(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
         """Fit afresh, but keep the old map if it does better: the search can miss."""
-        old, before = self._parts(), self._stiffness(cloud, real_gradient)
+        old, before = save(self), self._stiffness(cloud, real_gradient)
         self._search(cloud, real_gradient)
         if before < self._stiffness(cloud, real_gradient):
-            self._keep(**old)
-
-    def _parts(self) -> dict[str, Tensor]:
-        return dict(self.named_buffers(remove_duplicate=False))
+            restore(self, old)
 
     def _search(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
         """Add arcs for as long as each makes the density at `cloud` clearly more Gaussian."""
-        self._keep(**Shear(cloud)._parts())
+        restore(self, save(Shear(cloud)))
         (count, dim), easings = cloud.shape, cloud[:0, 0]
         while len(self.across) < min(_MAX_SHEARS, dim // 2) and count > 5 * dim + 20:
-            old = self._parts()
+            old = save(self)
             found = _find_arc(self.straighten(cloud), self.along, self.across)
             if found is None:
                 return
@@ -82,7 +79,7 @@ class Shear(Stateful):
             easings = torch.cat([easings, easing[None]])
             self.easing = easings if easings.any() else easings[:0]
             if not self._stiffness(cloud, real_gradient) < before - 1:
-                self._keep(**old)
+                restore(self, old)
                 return
 
     def _stiffness(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> Tensor:
