@@ -24,8 +24,8 @@ def test_ill_shaped_jumps_leave_a_power_of_the_density_invariant(power):
     cloud = 1 + 0.7 * torch.randn_like(exact)
     jumps.fit(cloud, cloud[:64], skewed)
     position, level, powers = exact, power * skewed(exact), torch.full_like(exact[:, :1], power)
-    for _ in range(5):
-        position, level = jumps.step(position, level, powers, allowed, skewed)
+    for offer in jumps.offers(5, powers, skewed):
+        position, level = jumps.step(position, level, powers, allowed, offer)
     moved = (position != exact).any(1)
     assert moved.double().mean() > 0.5 and not moved[0]
     torch.testing.assert_close(level, power * skewed(position))
@@ -57,7 +57,7 @@ def test_scouts_go_back_to_where_the_fit_proved_too_low():
     learner.test(torch.ones(()), 0.0)
     assert torch.equal(learner.surprises, fresh[:1])
     assert learner.stickiness == pytest.approx(math.exp(4) / 200, rel=0.01)
-    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, None, 0.5)
+    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, lambda _: None, 0.5)
     assert scouts.near.any() and (scouts.start[scouts.near] == 0.5).all()
     assert torch.equal(scouts.start[~scouts.near], fresh[~scouts.near])
     assert not scouts.push[~scouts.sent].any()

@@ -38,12 +38,12 @@ def beyond_frontier(points: Tensor, deficits: Tensor, count: int) -> Tensor:
     Args:
         deficits: `[N]`, the nats by which each lies below the typical level.
     """
-    sides = torch.cat([points, -points], 1)
-    sides = sides / sides.std(0).clamp(min=1e-300)
-    places, ranks = sides.T.topk(max(_BEHIND, int(_BEHIND_SHARE * len(points))))
-    chances = (-deficits[ranks[:, :_IN_FRONT]]).amax(1).softmax(0)
-    ends = torch.multinomial(chances, count, replacement=True)
-    places, ranks = places[ends] - places[ends, :1], ranks[ends]
+    fronts = torch.cat([points.topk(_IN_FRONT, 0, side).indices for side in (True, False)], 1)
+    chances = (-deficits[fronts]).amax(0).softmax(0)
+    ends, dim = torch.multinomial(chances, count, replacement=True), points.shape[1]
+    sides = points.T[ends % dim] * (1 - 2 * (ends >= dim))[:, None]
+    places, ranks = sides.topk(max(_BEHIND, int(_BEHIND_SHARE * len(points))))
+    places = (places - places[:, :1]) / sides.std(1, keepdim=True).clamp(min=1e-300)
     # High points lie on the ridge, and the others to one side of it.
     stride, reach = torch.rand_like(places[:, :2]).chunk(2, 1)
     reach = _REACHES[0] + reach * (_REACHES[1] - _REACHES[0])

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -194,7 +195,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
 
     def _scouts(self, kernel: Dynamics, state: State) -> Scouts:
         learner, share = self.learner, _SCOUT_SHARE * self._daring
-        outposts = learner.outposts(state.beta[0], len(state.position))
+        outposts = partial(learner.outposts, state.beta[0])
         return send_scouts(
             kernel._points(state), kernel.mass_root, learner.surprises, outposts, share
         )

@@ -166,7 +166,8 @@ class Dynamics(AdaptiveMetropolis):
         position = self.shear.straighten(position)
         height = power[:, 0] * level
         if self.jumps.useful:
-            position, height = self.jumps.step(position, height, power, may_jump, self._height)
+            opening, closing = self.jumps.offers(2, power, self._height)
+            position, height = self.jumps.step(position, height, power, may_jump, opening)
         force = self._force(position)
         for momentum in momenta.unbind(1):
             # The occasional much smaller step lets a chain leave a place where the fit is stiff.
@@ -179,7 +180,7 @@ class Dynamics(AdaptiveMetropolis):
             height, accepted = end_height.where(accepted, height), accepted[:, None]
             position, force = end.where(accepted, position), end_force.where(accepted, force)
         if self.jumps.useful:
-            position, height = self.jumps.step(position, height, power, may_jump, self._height)
+            position, height = self.jumps.step(position, height, power, may_jump, closing)
         return self.shear.bend(position), height / power[:, 0]
 
     def _integrate(

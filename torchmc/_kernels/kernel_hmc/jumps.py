@@ -6,6 +6,7 @@ several trajectories, whose steps cannot be batched.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,20 @@ _MAX_DIM = 20
 _MAX_STAY = 0.3
 # A jump is credited only with the mixing that it gives to the worst of the points, this share.
 _TAIL_SHARE = 0.04
+
+
+class Offer(NamedTuple):
+    """For each chain a candidate that was chosen by importance weight, before its start is known.
+
+    Attributes:
+        total: `[C]`, the log of the summed weights of all its candidates.
+        others: `[C]`, the same without the chosen one.
+    """
+
+    end: Tensor
+    level: Tensor
+    total: Tensor
+    others: Tensor
 
 
 class Jumps(Stateful):
@@ -64,42 +79,40 @@ class Jumps(Stateful):
 
     def _stay(self, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """The chance that a jump from one of `starts` is refused."""
-        log_ratio = self._propose(starts, height(starts), torch.ones_like(starts[:, :1]), height)[2]
+        power = torch.ones_like(starts[:, :1])
+        [offer] = self.offers(1, power, height)
+        log_ratio = self._log_ratio(starts, height(starts), power, offer)
         return 1 - log_ratio.clamp(max=0).exp().nan_to_num(0.0).mean().item()
 
-    def step(
-        self,
-        position: Tensor,
-        level: Tensor,
-        power: Tensor,
-        allowed: Tensor,
-        height: Callable[[Tensor], Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """Move the `allowed` chains on `exp(power * height)`, whose log is now `level`."""
-        end, end_level, log_ratio = self._propose(position, level, power, height)
-        moved = accept(log_ratio) & allowed
-        return end.where(moved[:, None], position), end_level.where(moved, level)
-
-    def _propose(
-        self, position: Tensor, level: Tensor, power: Tensor, height: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A candidate chosen by importance weight, its level, and the log acceptance ratio."""
-        white, width = _candidates(position), power.rsqrt()
-        points = (white @ self.root.T).mul_(width[:, None]).add_(self.centre)
-        levels = power * height(points.flatten(0, 1)).view(len(position), -1)
+    def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
+        """What `count` jumps on `exp(power * height)` will propose, from one batch."""
+        white = _candidates((count, len(power), _NUM_CANDIDATES), self.centre)
+        points = (white @ self.root.T).mul_(power.rsqrt()[:, None]).add_(self.centre)
+        levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
         weights = (levels - _log_student(white)).nan_to_num(-math.inf, -math.inf, -math.inf)
-        own = level - _log_student((position - self.centre) @ self.inverse.T / width)
-        chosen = (weights - torch.empty_like(weights).exponential_().log()).argmax(1, keepdim=True)
-        back = weights.scatter(1, chosen, own[:, None])
-        end = points.take_along_dim(chosen[:, None], 1)[:, 0]
-        return end, levels.gather(1, chosen)[:, 0], weights.logsumexp(1) - back.logsumexp(1)
+        chosen = (weights - torch.rand_like(weights).log_().neg_().log_()).argmax(2, keepdim=True)
+        ends = points.take_along_dim(chosen[..., None], 2)[:, :, 0]
+        sums = torch.stack([weights, weights.scatter(2, chosen, -math.inf)]).logsumexp(3)
+        return list(map(Offer, ends, levels.gather(2, chosen)[..., 0], *sums))
+
+    def step(
+        self, position: Tensor, level: Tensor, power: Tensor, allowed: Tensor, offer: Offer
+    ) -> tuple[Tensor, Tensor]:
+        """Move the `allowed` chains, whose log density is now `level`. An offer serves once."""
+        moved = accept(self._log_ratio(position, level, power, offer)) & allowed
+        return offer.end.where(moved[:, None], position), offer.level.where(moved, level)
+
+    def _log_ratio(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
+        own = level - _log_student((position - self.centre) @ self.inverse.T * power.sqrt())
+        return offer.total - offer.others.logaddexp(own)
 
 
-def _candidates(like: Tensor) -> Tensor:
-    """Standard t vectors `[C, candidates, D]`. Exponentials add up to half a chi-square."""
-    normal = like.new_empty(len(like), _NUM_CANDIDATES, like.shape[1]).normal_()
-    halves = like.new_empty(len(like), _NUM_CANDIDATES, _DEGREES // 2).exponential_()
-    return normal * halves.mean(2, keepdim=True).rsqrt()
+def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Standard t vectors `[*shape, D]`. Logs of uniform numbers add up to half a chi-square."""
+    # In single precision, normal numbers take a fifth of the time.
+    normal = like.new_empty(*shape, len(like), dtype=torch.float32).normal_().to(like)
+    logs = like.new_empty(_DEGREES // 2, *shape, 1).uniform_().log_()
+    return normal * logs.mean(0).neg_().rsqrt_()
 
 
 def _log_student(white: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ No proposal would go there otherwise, so the fit would never be corrected, and a
 there would stick.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,17 @@ class Scouts(NamedTuple):
 
 
 def send_scouts(
-    position: Tensor, mass_root: Tensor, surprises: Tensor, outposts: Tensor | None, share: float
+    position: Tensor,
+    mass_root: Tensor,
+    surprises: Tensor,
+    outposts: Callable[[int], Tensor | None],
+    share: float,
 ) -> Scouts:
-    """Send a `share` of the proposals into a coordinate's tail, past a surprise, or to outposts."""
+    """Send a `share` of the proposals into a coordinate's tail, past a surprise, or to outposts.
+
+    Args:
+        outposts: Gives so many points beyond the known ones, if it can.
+    """
     count, dim = len(position), mass_root.shape[1]
     root = mass_root[:dim]
     chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
@@ -46,7 +55,8 @@ def send_scouts(
         outward = torch.linalg.solve_ex(root, (start - position.mean(0)).T).result.T
         push = (3 * speed * normalize(outward, dim=1)).where(near, push)
         position = start.where(near, position)
-    if outposts is not None and position.shape[1] == dim:
-        placed = sent & (chosen > 0.6 * share)
-        position = outposts.where(placed, position)
+    wanted = sent & (chosen > 0.6 * share)
+    number = int(wanted.sum()) if position.shape[1] == dim else 0
+    if number and (found := outposts(number)) is not None:
+        placed, position = wanted, position.masked_scatter(wanted, found)
     return Scouts(sent[:, 0], near[:, 0], placed[:, 0], position, push.where(sent, 0.0))

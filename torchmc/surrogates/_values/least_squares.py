@@ -41,11 +41,9 @@ class LeastSquares:
         """Start from `features` `[N, P]`, which are overwritten: they may be very large."""
         root = weights.sqrt()
         design = features.mul_(root[:, None])
-        gram = design.T @ design
-        gram.diagonal().add_(1e-11 * gram.diagonal().mean())
-        upper = torch.linalg.cholesky(gram).T
+        upper = gram_root(design)
         basis = torch.linalg.solve_triangular(upper, design, upper=True, left=False)
-        identity = torch.eye(len(gram), out=gram)
+        identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
         inverse = torch.linalg.solve_triangular(upper, identity, upper=True)
         return cls(root, basis, inverse, root * values)
 
@@ -108,6 +106,13 @@ class LeastSquares:
     def _misses(self, residuals: Tensor, leverages: Tensor) -> Tensor:
         """The absolute leave-one-out errors, in nats."""
         return residuals.abs() / (self.root_weights[:, None] * (1 - leverages).clamp(min=1e-9))
+
+
+def gram_root(design: Tensor) -> Tensor:
+    """The upper Cholesky factor of `design.T @ design`, just kept from being singular."""
+    gram = design.T @ design
+    gram.diagonal().add_(1e-11 * gram.diagonal().mean())
+    return torch.linalg.cholesky(gram).T
 
 
 def typical_error(misses: Tensor, root_weights: Tensor) -> Tensor:

@@ -17,13 +17,17 @@ _WEIGHTS, _BIASES = ([f"{kind}_{layer}" for layer in range(4)] for kind in ("wei
 
 
 class Neural(Term):
-    """One feature: a `Network` that predicts a log density. Its gradient is written out."""
+    """One feature: a `Network` that predicts a log density. Its gradient is written out.
+
+    It runs in the precision of its weights. Single takes half the time, and rounds by far less than
+    the network errs.
+    """
 
     _keys = keys(*_WEIGHTS, *_BIASES)
 
     def __init__(self, network: Network | None = None) -> None:
         layers = [torch.empty(1, 0)] * len(_WEIGHTS) if network is None else network.layers
-        parts = [layer[:-1].double() for layer in layers] + [layer[-1].double() for layer in layers]
+        parts = [layer[:-1].clone() for layer in layers] + [layer[-1].clone() for layer in layers]
         super().__init__(**dict(zip(_WEIGHTS + _BIASES, parts, strict=True)))
 
     def _parts(self) -> tuple[list[Any], list[Any]]:
@@ -38,7 +42,7 @@ class Neural(Term):
     def _forward(self, points: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The head, and the input of each hidden layer's activation."""
         weights, biases = self._parts()
-        seen, inner = [points], []
+        seen, inner = [points.to(weights[0])], []
         for weight, bias in zip(weights[:-1], biases, strict=False):
             inner.append(torch.addmm(bias, seen[-1], weight))
             seen.append(silu(inner[-1]))
@@ -46,7 +50,7 @@ class Neural(Term):
 
     def features(self, points: Tensor) -> Tensor:
         head = self._forward(points)[0]
-        return head[:, :1] - head[:, 1:].square().sum(1, keepdim=True) / 2
+        return (head[:, :1] - head[:, 1:].square().sum(1, keepdim=True) / 2).to(points)
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
         (*hidden, last), (fall, inner) = self._parts()[0], self._forward(points)
@@ -60,6 +64,7 @@ class Neural(Term):
     def moved(self, matrix: Tensor, shift: Tensor) -> Network:
         """The network for new points, from which `points @ matrix + shift` gives the old."""
         (weights, biases), dim = self._parts(), len(matrix)
+        matrix, shift = matrix.to(weights[0]), shift.to(weights[0])
         for reader in 0, -1:
             own, rest = weights[reader][:dim], weights[reader][dim:]
             weights[reader] = torch.cat([matrix @ own, rest])

@@ -122,23 +122,27 @@ class ValueRegression(Surrogate):
 
     def _choose(self, cloud: Cloud, held: Tensor) -> tuple[Selection, Model]:
         (count, dim), possible = cloud.points.shape, trainable(cloud)
-        # A trained term that has won goes on. It spares the search among kernels, unless noise may
-        # have hidden what they can do.
+        # A trained term that has won goes on. It spares the search among kernels, and until the
+        # next retry among splines, unless noise may have hidden what they can do.
         kinds = [kind for kind in possible if kind in self._active]
         noise = self._noise if self._noise < math.inf else 0.0
-        selection = self._selection(cloud, 0 if kinds and not noise else self.max_centers)
-        model = selection.run(noise)
+        spared, due = bool(kinds) and not noise, count >= _RETRY_GROWTH * self._trained_on
+        selection = self._selection(cloud, 0 if spared else self.max_centers)
+        model = selection.quadratic() if spared and not due else selection.run(noise)
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
         wanting = (self.error if kinds else model.error) > tolerable + self._noise
-        if wanting and possible and count >= _RETRY_GROWTH * self._trained_on:
+        if wanting and possible and due:
             kinds, self._trained_on = possible, count
         if kinds:
-            start = None
-            if NEURAL in self._active:
-                matrix = torch.linalg.solve(cloud.whitening, self._whitening)
-                shift = (cloud.centre - self._centre) @ self._whitening
-                start = self._terms[NEURAL].moved(matrix, shift)
-            model = best_trained(kinds, cloud, held, selection.plain, model, start)
+            starts = {
+                kind: self._terms[kind].moved(
+                    torch.linalg.solve(cloud.whitening, self._whitening),
+                    (cloud.centre - self._centre) @ self._whitening,
+                )
+                for kind in kinds
+                if kind in self._active
+            }
+            model = best_trained(kinds, cloud, held, selection.plain, model, starts)
         if cloud.dense and count < 6 * quadratic_size(dim) and model.error > 0.1:
             # With few points per coefficient, correlations may add more noise than they remove.
             other = self._selection(cloud.uncoupled(), 0)

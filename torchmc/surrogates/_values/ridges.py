@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad, softplus
 
 from torchmc.surrogates._emulators.soap import Soap
-from torchmc.surrogates._values.least_squares import LeastSquares
+from torchmc.surrogates._values.least_squares import gram_root
 from torchmc.surrogates._values.terms import Bends, Quadratic
 
-_STEPS, _RATE = 300, 0.1
+# Steps and learning rate: from random units, and from those of the last fit with a few new ones.
+_FIRST, _LATER, _NEW_UNITS = (200, 0.1), (100, 0.15), 16
 # Weight decay in units of sqrt(D / N), the size of the slope that chance gives to a unit.
-_DECAY = 0.0055
+_DECAY = 0.008
 # A unit whose slope changes by less than this across its bend is dropped.
 _DEAD = 0.01
 _NUM_KNOTS = 4
@@ -31,12 +32,21 @@ class Ridges(Bends):
         directions = torch.cat([self.directions, more.directions], 1)
         return Ridges(directions, torch.cat([self.offsets, more.offsets]))
 
+    def moved(self, matrix: Tensor, shift: Tensor) -> Tensor:
+        """Its units `[1 + D, K]` for new points, where `points @ matrix + shift` gives the old."""
+        count = self.size() // (1 + _NUM_KNOTS)
+        directions, offsets = self.directions[:, :count], self.offsets[None, :count]
+        return torch.cat([offsets + shift @ directions, matrix @ directions])
 
-def find_ridges(points: Tensor, values: Tensor, weights: Tensor) -> Ridges:
+
+def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor | None) -> Ridges:
     """Softplus units that explain what a quadratic in whitened `points` `[N, D]` leaves over.
 
     The quadratic is projected out at each step. Weight decay leaves only the units that are needed,
     and acts against the residuals' own scale, so that it fades as the fit becomes exact.
+
+    Args:
+        start: Units to go on from, as `Ridges.moved` gives them.
     """
     count, dim = points.shape
     inputs, root = pad(points, (1, 0), value=1.0).float(), weights.sqrt().float()
@@ -45,20 +55,30 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor) -> Ridges:
     units = torch.randn(dim + 1, min(2 * dim + 16, 96)).to(inputs) * 0.7 / math.sqrt(dim)
     units[0] = torch.randn_like(units[0]) / 2 - 1
     gains = torch.full_like(units[:1], -0.05)
-    decay, optimiser = _DECAY * math.sqrt(dim / count), Soap([units])
+    steps, pace = _FIRST if start is None else _LATER
+    if start is not None:
+        units = torch.cat([start.float(), units[:, start.shape[1] :][:, :_NEW_UNITS]], 1)
+        gains, heights = gains[:, : units.shape[1]], softplus(inputs @ start.float())
+        design = torch.stack([leftover(root * unit) for unit in heights.T], 1)
+        gram = design.T @ design
+        gram.diagonal().add_(0.01 * gram.diagonal().mean())  # units that agree get modest gains
+        gains[0, : len(gram)] = torch.linalg.solve(gram, targets @ design)
+    decay, optimiser = _DECAY * dim / count, Soap([units])
     mean, square = torch.zeros_like(gains), torch.zeros_like(gains)
-    for step in range(_STEPS):
-        inner = inputs @ units
-        heights = softplus(inner)
-        misses = leftover(root * (heights @ gains[0])) - targets
+    for step in range(steps):
+        # Softplus is -log(1 - slope), and has both in half the time.
+        slack = (inputs @ -units).sigmoid_().add_(1e-30)
+        depths = slack.log()
+        misses = leftover(root * (depths @ -gains[0])) - targets
         pull = misses / (misses.square() + 2 * misses.abs().mean().square() + 1e-12).sqrt()
         pull = leftover(pull) * root / root.sum()
-        slope = (inputs.T * pull) @ inner.sigmoid_() * gains
+        pulls = inputs.T * pull
+        slope = (pulls.sum(1, keepdim=True) - pulls @ slack) * gains
         slope[1:] += decay * units[1:]
-        rate = _RATE * min(1.0, (step + 1) / 10) * (1 - step / _STEPS)
+        rate = pace * min(1.0, (step + 1) / 10) * (1 - step / steps)
         optimiser.step([slope], rate)
         # The gains take plain Adam steps, since turning their basis would mix live and dead units.
-        slope = pull @ heights + decay * gains
+        slope = decay * gains - pull @ depths
         mean.lerp_(slope, 0.1)
         square.lerp_(slope.square(), 0.02)
         gains -= rate * math.sqrt(1 - 0.98 ** (step + 1)) * mean / (square.sqrt() + 1e-12)
@@ -73,8 +93,8 @@ class _Leftover:
     def __init__(self, points: Tensor, inputs: Tensor, weights: Tensor) -> None:
         dim, device = points.shape[1], points.device
         features = Quadratic(torch.triu_indices(dim, dim, device=device)).features(points)
-        root = LeastSquares.of(features, weights, weights).to_features
-        self.inverse = (root @ root.T).float()
+        root = gram_root(features.mul_(weights.sqrt()[:, None]))
+        self.inverse = torch.cholesky_inverse(root, upper=True).float()
         self.pairs = tuple(torch.triu_indices(dim + 1, dim + 1, device=device))
         self.inputs, self.weighted = inputs, inputs * weights.sqrt().float()[:, None]
 

@@ -87,11 +87,14 @@ class Selection:
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
         self.plain = Base([quadratic], regression)
 
+    def quadratic(self) -> Model:
+        return Model(self.plain.terms, self.plain.regression.solve())
+
     def run(self, noise: float = 0.0) -> Model:
         """The best model, for values whose noise has the standard deviation `noise`."""
         cloud, dim = self.cloud, self.cloud.points.shape[1]
         plain = rich = self.plain
-        best = Model(plain.terms, plain.regression.solve())
+        best = self.quadratic()
         if best.error < _GOOD_ENOUGH:
             return best
         num_knots = max(2, min(8, plain.spare // (8 * dim)))

@@ -1,9 +1,10 @@
 """Trying the terms that are trained by gradient descent, against points that they never see."""
 
+from typing import Any
+
 from torch import Tensor
 
 from torchmc._rng import seeded
-from torchmc.surrogates._emulators.network import Network
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
 from torchmc.surrogates._values.least_squares import typical_error
 from torchmc.surrogates._values.neural import fit_neural
@@ -32,7 +33,7 @@ def held_out(raw: Tensor) -> Tensor:
 
 
 def best_trained(
-    kinds: list[str], cloud: Cloud, held: Tensor, base: Base, rival: Model, start: Network | None
+    kinds: list[str], cloud: Cloud, held: Tensor, base: Base, rival: Model, starts: dict[str, Any]
 ) -> Model:
     """`rival`, or `base` with a trained term if that predicts the `held` points better."""
     if not _HOLD_ONE_IN < held.sum() < len(held) / 2:  # as on a grid of round numbers
@@ -46,7 +47,7 @@ def best_trained(
     for kind in kinds:
         # A private stream makes a fit a function of its data alone.
         with seeded(len(held), held.device):
-            term = fit_neural(*lesson, start) if kind == NEURAL else find_ridges(*lesson)
+            term = (fit_neural if kind == NEURAL else find_ridges)(*lesson, starts.get(kind))
         if isinstance(term, Ridges):
             term = term.with_splines(cloud.within(2))
         if not term.features(cloud.points).isfinite().all():
