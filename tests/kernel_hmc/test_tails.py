@@ -57,7 +57,7 @@ def test_scouts_go_back_to_where_the_fit_proved_too_low():
     learner.test(torch.ones(()), 0.0)
     assert torch.equal(learner.surprises, fresh[:1])
     assert learner.stickiness == pytest.approx(math.exp(4) / 200, rel=0.01)
-    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, lambda _: None, 0.5)
+    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, lambda _: None, (0.3, 0.2))
     assert scouts.near.any() and (scouts.start[scouts.near] == 0.5).all()
     assert torch.equal(scouts.start[~scouts.near], fresh[~scouts.near])
     assert not scouts.push[~scouts.sent].any()

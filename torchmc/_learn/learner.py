@@ -6,8 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._learn.crowd import beyond_crowd
 from torchmc._learn.frontier import FEWEST_POINTS, beyond_frontier, has_open_end
 from torchmc._learn.history import History
+from torchmc._learn.shear import Shear
 from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._base import Surrogate
@@ -25,6 +27,8 @@ _DEEPEST_SHARE = 0.025
 _RARE_SHARE, _RECENT_STATES = 0.1, 500
 # The relative change in a point that has been through a change of coordinates and back.
 _ROUNDING = 1e-13
+# Outposts are worked out at least so many at a time, since that takes a look at every point.
+_STOCK = 16
 
 
 def history_size(dim: int) -> int:
@@ -61,11 +65,12 @@ class Learner(Stateful):
         exact: Whether the last fit but one foresaw nearly every value, as for a Gaussian.
         surprises: Typical points `[N, dim]` at which that fit proved much too low.
         stickiness: Roughly the share of its steps that a chain would spend held at such points.
+        stock: Outposts `[N, dim]` that have yet to be tried.
     """
 
     _keys = keys(
         "evaluated visited level calm settled spread last_fit next_fit exact recalled remote",
-        "surprises stickiness span noise",
+        "surprises stickiness span noise stock",
     )
     surrogate: Surrogate
     level: float
@@ -81,6 +86,7 @@ class Learner(Stateful):
     stickiness: float
     span: float
     noise: float
+    stock: Tensor
 
     def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
         super().__init__()
@@ -93,7 +99,7 @@ class Learner(Stateful):
         self._keep(level=-math.inf, calm=0, settled=0, last_fit=0, next_fit=0, exact=False)
         self._keep(recalled=0, remote=0, spread=self.visited.rows.new_zeros(dim))
         self._keep(surprises=self.visited.rows.new_zeros(0, dim), stickiness=0.0, span=0.0)
-        self._keep(noise=0.0)
+        self._keep(noise=0.0, stock=self.visited.rows.new_zeros(0, dim))
 
     @property
     def seen(self) -> int:
@@ -166,14 +172,24 @@ class Learner(Stateful):
         shortfalls = values - self.surrogate._log_density(points)
         return shortfalls.nanquantile(1 - _RARE_SHARE).nan_to_num(math.inf).item()
 
-    def outposts(self, beta: Tensor, count: int) -> Tensor | None:
-        """`count` points just beyond the typical ones, if there are enough of those to tell."""
+    def outposts(self, beta: Tensor, shear: Shear, count: int) -> Tensor | None:
+        """`count` points just beyond the typical ones, if there are enough of those to tell.
+
+        Args:
+            shear: Coordinates in which the ridges seen so far are straight, and so may go on.
+        """
         if self.exact:
             return None
-        points, values, _ = self._typical(beta)
-        if len(points) < FEWEST_POINTS:
-            return None
-        return beyond_frontier(points, self.level - values, count)
+        if len(self.stock) < count:
+            points, values, _ = self._typical(beta)
+            if len(points) < FEWEST_POINTS:
+                return None
+            deficits, half = self.level - values, math.ceil(max(count, _STOCK) / 2)
+            ahead = shear.bend(beyond_frontier(shear.straighten(points), deficits, half))
+            aside = beyond_crowd(points, deficits, self.surrogate._gradient, half)
+            self.stock = torch.stack([ahead, aside], 1).flatten(0, 1)
+        found, self.stock = self.stock[:count], self.stock[count:]
+        return found
 
     def ends_short(self, beta: Tensor) -> bool:
         """Whether the mass seems to go on beyond the outermost evaluations."""

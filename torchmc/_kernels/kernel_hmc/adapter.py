@@ -27,7 +27,9 @@ from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator
 from torchmc._threads import threads_for
 
-_SCOUT_SHARE = 0.2
+# The shares of proposals that are pushed into the tails, and that go to outposts. Noise blurs a fit
+# where its points end, so that it no longer leads the way there; from an sd of 1, outposts triple.
+_PUSHED_SHARE, _OUTPOST_SHARE = 0.12, 0.1
 # With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
 # It is given as a share of that of short moves, since on a rough target no length reaches it.
 _LEAST_ACCEPTANCE = 0.3
@@ -193,11 +195,17 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         """Exploring the tails is wasted while the fit still misses the bulk."""
         return max(0.2, 1 - self.scores.miss(self.bias))
 
+    @property
+    def _blur(self) -> float:
+        """The sd of the noise up to 1, and 0 until it is measured."""
+        return min(1.0, self.learner.noise) if self.learner.noise > 0 else 0.0
+
     def _scouts(self, kernel: Dynamics, state: State) -> Scouts:
-        learner, share = self.learner, _SCOUT_SHARE * self._daring
-        outposts = partial(learner.outposts, state.beta[0])
+        learner = self.learner
+        shares = _PUSHED_SHARE * self._daring, _OUTPOST_SHARE * (1 + 2 * self._blur)
+        outposts = partial(learner.outposts, state.beta[0], kernel.shear)
         return send_scouts(
-            kernel._points(state), kernel.mass_root, learner.surprises, outposts, share
+            kernel._points(state), kernel.mass_root, learner.surprises, outposts, shares
         )
 
     def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
@@ -235,7 +243,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             return True
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
-        if seen < min(_FEWEST_TO_TRUST, planned / 2) and self.learner.surrogate.error > _FINE_ERROR:
+        fewest = min(_FEWEST_TO_TRUST, planned / 2) * (1 + self._blur**2)
+        if seen < fewest and self.learner.surrogate.error > _FINE_ERROR:
             return False
         if self.learner.ends_short(state.beta[0]):
             return False

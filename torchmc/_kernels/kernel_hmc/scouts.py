@@ -35,28 +35,29 @@ def send_scouts(
     mass_root: Tensor,
     surprises: Tensor,
     outposts: Callable[[int], Tensor | None],
-    share: float,
+    shares: tuple[float, float],
 ) -> Scouts:
-    """Send a `share` of the proposals into a coordinate's tail, past a surprise, or to outposts.
+    """Send some proposals into a coordinate's tail, past a surprise, or to outposts.
 
     Args:
         outposts: Gives so many points beyond the known ones, if it can.
+        shares: Of all proposals, those that are pushed and those that go to outposts.
     """
     count, dim = len(position), mass_root.shape[1]
     root = mass_root[:dim]
     chosen, speed, side = torch.rand(3, count, 1, dtype=root.dtype, device=root.device)
     axes = root[torch.randint(dim, (count,), device=root.device)]
     push = (3 + 2 * speed) * (side - 0.5).sign() * normalize(axes, dim=1, eps=1e-300)
-    sent, near = chosen < share, torch.zeros_like(chosen, dtype=torch.bool)
+    sent, near = chosen < shares[0], torch.zeros_like(chosen, dtype=torch.bool)
     placed = near
     if len(surprises) and position.shape[1] == dim:
-        near = chosen < 0.4 * share
+        near = chosen < 2 / 3 * shares[0]
         start = surprises[torch.randint(len(surprises), (count,), device=root.device)]
         outward = torch.linalg.solve_ex(root, (start - position.mean(0)).T).result.T
         push = (3 * speed * normalize(outward, dim=1)).where(near, push)
         position = start.where(near, position)
-    wanted = sent & (chosen > 0.6 * share)
+    wanted = chosen > 1 - shares[1]
     number = int(wanted.sum()) if position.shape[1] == dim else 0
     if number and (found := outposts(number)) is not None:
-        placed, position = wanted, position.masked_scatter(wanted, found)
+        sent, placed, position = sent | wanted, wanted, position.masked_scatter(wanted, found)
     return Scouts(sent[:, 0], near[:, 0], placed[:, 0], position, push.where(sent, 0.0))
