@@ -21,6 +21,9 @@ _SURPRISE, _MAX_SURPRISES = 0.3, 8
 _LONGEST_STAY = 4.0
 # Beyond this stickiness, scouts are still finding mass that the fit knew nothing of.
 _UNEXPLORED = 1.0
+# Noise hides all but gross faults, so one quiet round proves little. This share of the stickiness
+# outlasts it, and a bound lets the third such round end the search.
+_LINGERS, _MOST_REMEMBERED = 1 / 3, 16.0
 # For a Gaussian, this share of the draws lies about one unit of `depths_below` down.
 _DEEPEST_SHARE = 0.025
 # A shortfall is large if this share of so many states have a larger, through noise or a rough fit.
@@ -120,6 +123,11 @@ class Learner(Stateful):
         return 1 + math.sqrt(self.dim) / 2
 
     @property
+    def blur(self) -> float:
+        """The sd of the noise up to 1, and 0 until it is measured."""
+        return min(1.0, self.noise) if self.noise > 0 else 0.0
+
+    @property
     def is_exploring(self) -> bool:
         return self.stickiness > _UNEXPLORED
 
@@ -149,7 +157,8 @@ class Learner(Stateful):
         if self.on_values and self.surrogate.fitted and fresh >= 100:
             residuals, self.surprises, stays = self._faults(beta, fresh, bias)
             self.exact = bool((residuals.abs() < 0.01).double().mean() > 0.95)
-            self.stickiness = stays / fresh
+            lingering = self.blur * _LINGERS * min(self.stickiness, _MOST_REMEMBERED)
+            self.stickiness = max(stays / fresh, lingering)
 
     def _faults(self, beta: Tensor, count: int, bias: float) -> tuple[Tensor, Tensor, float]:
         """Of the last `count` points: residuals, those far too low, and the steps lost at those."""

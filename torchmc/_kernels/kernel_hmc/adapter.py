@@ -195,14 +195,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         """Exploring the tails is wasted while the fit still misses the bulk."""
         return max(0.2, 1 - self.scores.miss(self.bias))
 
-    @property
-    def _blur(self) -> float:
-        """The sd of the noise up to 1, and 0 until it is measured."""
-        return min(1.0, self.learner.noise) if self.learner.noise > 0 else 0.0
-
     def _scouts(self, kernel: Dynamics, state: State) -> Scouts:
         learner = self.learner
-        shares = _PUSHED_SHARE * self._daring, _OUTPOST_SHARE * (1 + 2 * self._blur)
+        shares = _PUSHED_SHARE * self._daring, _OUTPOST_SHARE * (1 + 2 * learner.blur)
         outposts = partial(learner.outposts, state.beta[0], kernel.shear)
         return send_scouts(
             kernel._points(state), kernel.mass_root, learner.surprises, outposts, shares
@@ -243,7 +238,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             return True
         if min(self.learner.calm, self.learner.settled) < 2:
             return False
-        fewest = min(_FEWEST_TO_TRUST, planned / 2) * (1 + self._blur**2)
+        fewest = min(_FEWEST_TO_TRUST, planned / 2) * (1 + self.learner.blur**2)
         if seen < fewest and self.learner.surrogate.error > _FINE_ERROR:
             return False
         if self.learner.ends_short(state.beta[0]):
