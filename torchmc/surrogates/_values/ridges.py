@@ -63,7 +63,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
         gram = design.T @ design
         gram.diagonal().add_(0.01 * gram.diagonal().mean())  # units that agree get modest gains
         gains[0, : len(gram)] = torch.linalg.solve(gram, targets @ design)
-    decay, optimiser = _DECAY * dim / count, Soap([units])
+    decay, optimiser = _DECAY * math.sqrt(dim / count), Soap([units])
     mean, square = torch.zeros_like(gains), torch.zeros_like(gains)
     for step in range(steps):
         # Softplus is -log(1 - slope), and has both in half the time.
