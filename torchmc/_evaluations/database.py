@@ -17,6 +17,8 @@ _BUSY_SECONDS = 600.0
 # Without a path, SQLite keeps this much in memory, and moves the rest to a temporary file. Each
 # commit walks all the pages that are not yet written out, so more would make long runs quadratic.
 _MEMORY_KIB = 4 * 1024
+# A commit takes longer than a cheap model, and one in memory survives nothing, so rows share it.
+_MOST_WAITING = 256
 # A write-ahead log needs memory that all its users share, which those of these file systems lack.
 _REMOTE = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "weka", "afs", "cifs", "smb", "fuse")
 _SCHEMA = (
@@ -48,6 +50,7 @@ class Database:
 
     def _open(self) -> None:
         self._owner, self._lock = os.getpid(), threading.RLock()
+        self._waiting: list[tuple[str, Sequence[Any]]] = []
         with self._explained():
             self._connection = sqlite3.connect(
                 self.path or "", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -78,6 +81,7 @@ class Database:
         """Execute one statement, which outside a transaction is on disk when this returns."""
         self._follow_fork()
         with self._lock:
+            self._catch_up()
             try:
                 return self._connection.execute(statement, arguments).fetchall()
             except sqlite3.DatabaseError:
@@ -85,17 +89,32 @@ class Database:
                     raise
 
     def run_each(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        if len(rows) == 1:
-            self.run(statement, rows[0])
+        """Write `rows`. Without a path, single ones wait for company, or for the next statement."""
+        if len(rows) != 1:
+            with self.transaction():
+                self._connection.executemany(statement, rows)
             return
-        with self.transaction():
-            self._connection.executemany(statement, rows)
+        self._follow_fork()
+        with self._lock:
+            if self.path or self._connection.in_transaction or len(self._waiting) >= _MOST_WAITING:
+                self.run(statement, rows[0])
+            else:
+                self._waiting.append((statement, rows[0]))
+
+    def _catch_up(self) -> None:
+        if self._waiting:
+            with self._explained(), self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                for statement, row in self._waiting:
+                    self._connection.execute(statement, row)
+            self._waiting.clear()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Write all or nothing, while other threads and processes wait."""
         self._follow_fork()
         with self._lock, self._explained():
+            self._catch_up()
             if self._connection.in_transaction:
                 yield
                 return
@@ -137,6 +156,7 @@ class Database:
     def __getstate__(self) -> tuple[Path | None, bytes | None]:
         self._follow_fork()
         with self._lock:
+            self._catch_up()
             return self.path, None if self.path else self._connection.serialize()
 
     def __setstate__(self, state: tuple[Path | None, bytes | None]) -> None:

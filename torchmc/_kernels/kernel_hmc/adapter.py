@@ -236,7 +236,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         planned //= 1 + doubled
         if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
             return True
-        if min(self.learner.calm, self.learner.settled) < 2:
+        # Outposts widen the cloud too, which is no reason to go on if the fit foresaw their values.
+        foresaw = self.learner.surrogate._learns_fast and self.learner.stickiness < _NEGLIGIBLE_MISS
+        if self.learner.calm < 2 or (self.learner.settled < 2 and not foresaw):
             return False
         fewest = min(_FEWEST_TO_TRUST, planned / 2) * (1 + self.learner.blur**2)
         if seen < fewest and self.learner.surrogate.error > _FINE_ERROR:

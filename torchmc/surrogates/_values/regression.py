@@ -14,6 +14,7 @@ from torchmc.surrogates._values.cloud import Cloud, quadratic_size
 from torchmc.surrogates._values.neural import Neural
 from torchmc.surrogates._values.ridges import Ridges
 from torchmc.surrogates._values.selection import Model, Selection
+from torchmc.surrogates._values.tails import Tails
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 from torchmc.surrogates._values.trained import NEURAL, RIDGES, best_trained, held_out, trainable
 from torchmc.surrogates._values.walls import Walls
@@ -66,12 +67,13 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on",
+        "_trained_on _tails _tailed",
     )
     _uses_values = True
     error: float
     _active: list[str]
     _walled: bool
+    _tailed: bool
     _width: float
     _rank: int
     _trained_on: int
@@ -87,9 +89,9 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._keep(_trained_on=0)
+        self._keep(_trained_on=0, _tailed=False)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
-        self._walls = Walls()
+        self._walls, self._tails = Walls(), Tails()
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
         width = min(quadratic_size(dim), count) + 8 * dim + self.max_centers
@@ -164,7 +166,9 @@ class ValueRegression(Surrogate):
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
 
-        self._walled = False
+        self._walled, self._tailed = False, RIDGES in terms
+        if self._tailed:
+            self._tails.fit(self._terms[RIDGES].axes(), self._terms["Quadratic"].hessian, seen)
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
         self._walled = len(self._walls.offsets) > 0
@@ -190,6 +194,8 @@ class ValueRegression(Surrogate):
         total = self._terms["Quadratic"].value(inside) - _TAIL_POWER * beyond.log().sum(1)
         for name in self._active:
             total = total + self._terms[name].value(inside)
+        if self._tailed:
+            total = total + self._tails.value(inside)
         return total + self._walls.value(white) if self._walled else total
 
     def _gradient(self, points: Tensor) -> Tensor:
@@ -199,6 +205,8 @@ class ValueRegression(Surrogate):
         total = terms["Quadratic"].gradient(inside)
         for name in self._active:
             total = terms[name].add_gradient(total, inside)
+        if self._tailed:
+            total = self._tails.add_gradient(total, inside)
         total = total.where(white == inside, white.reciprocal().mul_(-_TAIL_POWER))
         if self._walled:
             total = self._walls.add_gradient(total, white)

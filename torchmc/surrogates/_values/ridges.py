@@ -32,9 +32,13 @@ class Ridges(Bends):
         directions = torch.cat([self.directions, more.directions], 1)
         return Ridges(directions, torch.cat([self.offsets, more.offsets]))
 
+    def axes(self) -> Tensor:
+        """`[D, K]`, the direction of each unit that was learned. Its splines come after it."""
+        return normalize(self.directions[:, : self.size() // (1 + _NUM_KNOTS)], dim=0)
+
     def moved(self, matrix: Tensor, shift: Tensor) -> Tensor:
         """Its units `[1 + D, K]` for new points, where `points @ matrix + shift` gives the old."""
-        count = self.size() // (1 + _NUM_KNOTS)
+        count = self.axes().shape[1]
         directions, offsets = self.directions[:, :count], self.offsets[None, :count]
         return torch.cat([offsets + shift @ directions, matrix @ directions])
 
