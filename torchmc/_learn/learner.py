@@ -193,10 +193,14 @@ class Learner(Stateful):
             points, values, _ = self._typical(beta)
             if len(points) < FEWEST_POINTS:
                 return None
-            deficits, half = self.level - values, math.ceil(max(count, _STOCK) / 2)
-            ahead = shear.bend(beyond_frontier(shear.straighten(points), deficits, half))
-            aside = beyond_crowd(points, deficits, self.surrogate._gradient, half)
-            self.stock = torch.stack([ahead, aside], 1).flatten(0, 1)
+            deficits, size = self.level - values, max(2 * count, _STOCK)
+            # Without noise, the fit itself leads the way into an arm that the trend misses.
+            crowded = int(self.blur * size / 2)
+            stock = shear.bend(beyond_frontier(shear.straighten(points), deficits, size - crowded))
+            if crowded:
+                aside = beyond_crowd(points, deficits, self.surrogate._gradient, crowded)
+                stock = torch.cat([stock, aside])[torch.randperm(size, device=stock.device)]
+            self.stock = stock
         found, self.stock = self.stock[:count], self.stock[count:]
         return found
 

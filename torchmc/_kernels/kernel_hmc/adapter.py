@@ -29,7 +29,7 @@ from torchmc._threads import threads_for
 
 # The shares of proposals that are pushed into the tails, and that go to outposts. Noise blurs a fit
 # where its points end, so that it no longer leads the way there; from an sd of 1, outposts triple.
-_PUSHED_SHARE, _OUTPOST_SHARE = 0.12, 0.1
+_PUSHED_SHARE, _OUTPOST_SHARE = 0.12, 0.09
 # With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
 # It is given as a share of that of short moves, since on a rough target no length reaches it.
 _LEAST_ACCEPTANCE = 0.3

@@ -1,6 +1,8 @@
 """The transitions of KernelHMC, given a surrogate and a tuning."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,7 +128,8 @@ class Dynamics(AdaptiveMetropolis):
         may_jump = ((kind != SHORT) & (amount < self.reach**2))[:, 0]
         if scouts is not None:
             may_jump &= ~scouts.sent
-        end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
+        with self._unrecorded(position):
+            end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
         if scouts is not None:
             end = where_rows(scouts.placed, scouts.start, end)
 
@@ -143,6 +146,11 @@ class Dynamics(AdaptiveMetropolis):
             )
         new, info = metropolis(state, Move(proposed, log_correction.to(walked)))
         return new, MixtureInfo(info.accepted, info.log_ratio, info.proposed, kind=kind)
+
+    def _unrecorded(self, like: Tensor) -> AbstractContextManager[Any]:
+        """Inference mode, which saves a fifth of a small operation, unless something traces."""
+        traced = type(like) is not Tensor or self._pieces[0] in vars(self)
+        return nullcontext() if traced or self.surrogate._uses_autograd else torch.inference_mode()
 
     def _travel(
         self,

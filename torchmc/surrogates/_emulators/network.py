@@ -32,14 +32,21 @@ class Network(NamedTuple):
     def __call__(self, inputs: Tensor) -> Tensor:
         """Predict `[N, M]` at `inputs` `[N, D]`. Autograd gives the derivatives."""
         parts = inputs.float().split(_BLOCK if inputs.device.type == "cpu" else 256 * _BLOCK)
-        return torch.cat([self.forward(part) for part in parts]).to(inputs.dtype)
+        weights, biases = _apart(self.layers)
+        heads = [_predict(weights, biases, part, self.squares) for part in parts]
+        return torch.cat(heads).to(inputs.dtype)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        seen = [inputs]
-        for layer in self.layers[:-1]:
-            seen.append(silu(torch.addmm(layer[-1], seen[-1], layer[:-1])))
-        head = torch.addmm(self.layers[-1][-1], torch.cat(seen, 1), self.layers[-1][:-1])
-        return head[:, :1] - head[:, 1:].square().sum(1, True) / 2 if self.squares else head
+
+def _apart(layers: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    return [layer[:-1] for layer in layers], [layer[-1:] for layer in layers]
+
+
+def _predict(weights: list[Tensor], biases: list[Tensor], inputs: Tensor, squares: bool) -> Tensor:
+    seen = [inputs]
+    for weight, bias in zip(weights[:-1], biases, strict=False):
+        seen.append(silu(torch.addmm(bias, seen[-1], weight)))
+    head = torch.addmm(biases[-1], torch.cat(seen, 1), weights[-1])
+    return head[:, :1] - head[:, 1:].square().sum(1, True) / 2 if squares else head
 
 
 def new_network(inputs: Tensor, num_outputs: int | None) -> Network:
@@ -70,12 +77,15 @@ def train(
         loss: From predictions and the numbers of their rows to a scalar.
         shares: `[N]`, in proportion to which rows are drawn.
     """
-    trained = Network([layer.clone().requires_grad_() for layer in network.layers], network.squares)
-    optimiser, inputs = Soap(trained.layers), inputs.float()
+    layers, inputs = [layer.clone() for layer in network.layers], inputs.float()
+    # Leaves that share the layers' memory spare autograd the slices, a fifth of its work.
+    weights, biases = ([part.detach().requires_grad_() for part in kind] for kind in _apart(layers))
+    optimiser = Soap(layers)
     batches = torch.multinomial(shares, num_steps * _BATCH, replacement=True).view(num_steps, -1)
     for step, rows in enumerate(batches):
         with torch.enable_grad():
-            value = loss(trained.forward(inputs[rows]), rows)
+            value = loss(_predict(weights, biases, inputs[rows], network.squares), rows)
+        slopes = torch.autograd.grad(value, weights + biases)
         rate = 5e-3 * min((step + 1) / 30, 1.0) * (1 - step / num_steps)
-        optimiser.step(torch.autograd.grad(value, trained.layers), rate)
-    return Network([layer.detach() for layer in trained.layers], network.squares)
+        optimiser.step([torch.cat(slopes[at :: len(layers)]) for at in range(len(layers))], rate)
+    return Network(layers, network.squares)

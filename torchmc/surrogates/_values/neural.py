@@ -14,6 +14,7 @@ _FIRST_STEPS, _LATER_STEPS = 450, 300
 # Errors count by their square up to about this many nats, and by their size beyond.
 _SOFT = 0.3
 _WEIGHTS, _BIASES = ([f"{kind}_{layer}" for layer in range(4)] for kind in ("weight", "bias"))
+_silu_backward = torch.ops.aten.silu_backward.default
 
 
 class Neural(Term):
@@ -58,7 +59,7 @@ class Neural(Term):
         widths = [part.shape[1] for part in (points, *inner)]
         *direct, fall = linear(fall, last).split_with_sizes(widths, 1)
         for weight, before, own in zip(hidden[::-1], inner[::-1], direct[::-1], strict=True):
-            fall = linear(torch.ops.aten.silu_backward.default(fall, before), weight).add_(own)
+            fall = torch.addmm(own, _silu_backward(fall, before), weight.t())
         return total.addcmul_(fall, self.coefficients, value=-1)
 
     def moved(self, matrix: Tensor, shift: Tensor) -> Network:

@@ -69,7 +69,7 @@ class ValueRegression(Surrogate):
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
         "_trained_on _tails _tailed",
     )
-    _uses_values = True
+    _uses_values, _uses_autograd = True, False
     error: float
     _active: list[str]
     _walled: bool
