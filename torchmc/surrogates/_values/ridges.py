@@ -17,7 +17,7 @@ from torchmc.surrogates._values.terms import Bends, Quadratic
 # Steps and learning rate: from random units, and from those of the last fit with a few new ones.
 _FIRST, _LATER, _NEW_UNITS = (200, 0.1), (100, 0.15), 16
 # Weight decay in units of sqrt(D / N), the size of the slope that chance gives to a unit.
-_DECAY = 0.008
+_DECAY = 0.0055
 # A unit whose slope changes by less than this across its bend is dropped.
 _DEAD = 0.01
 _NUM_KNOTS = 4
