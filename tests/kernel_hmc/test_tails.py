@@ -9,8 +9,10 @@ from scipy import stats
 import torchmc as mc
 from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scouts import send_scouts
+from torchmc._learn.crowd import beyond_crowd
 from torchmc._learn.frontier import beyond_frontier
 from torchmc._learn.learner import Learner
+from torchmc._learn.shear import Shear
 
 
 def skewed(x):
@@ -57,7 +59,9 @@ def test_scouts_go_back_to_where_the_fit_proved_too_low():
     learner.test(torch.ones(()), 0.0)
     assert torch.equal(learner.surprises, fresh[:1])
     assert learner.stickiness == pytest.approx(math.exp(4) / 200, rel=0.01)
-    scouts = send_scouts(fresh, torch.eye(8).double(), learner.surprises, lambda _: None, (0.3, 0.2))
+    scouts = send_scouts(
+        fresh, torch.eye(8).double(), learner.surprises, lambda _: None, (0.3, 0.2)
+    )
     assert scouts.near.any() and (scouts.start[scouts.near] == 0.5).all()
     assert torch.equal(scouts.start[~scouts.near], fresh[~scouts.near])
     assert not scouts.push[~scouts.sent].any()
@@ -88,6 +92,63 @@ def test_outposts_follow_a_ridge_beyond_the_points_at_its_unfinished_end():
     outposts = beyond_frontier(points, log_density(points).median() - log_density(points), 400)
     typical = log_density(outposts) > log_density(points).quantile(0.025)
     assert (typical & (outposts[:, 0] > 1)).sum() > 400 / 8  # the share of one of the eight ends
+
+
+def slope_of(function):
+    return torch.func.grad(lambda x: function(x).sum())
+
+
+def test_steps_out_of_the_crowd_follow_the_stub_of_a_turned_noisy_arm():
+    turn = torch.linalg.qr(torch.randn(6, 6).double()).Q
+
+    def log_density(x):
+        x = x @ turn
+        across = (x[:, 1] - 2 * x[:, 0].relu()) / 0.4
+        return -0.5 * ((x[:, 0] / 4) ** 2 + across**2 + 0.25 * x[:, 2:].square().sum(1))
+
+    points = torch.randn(3000, 6).double() * torch.tensor([4, 0.4, 2, 2, 2, 2])
+    points[:, 1] += 2 * points[:, 0].relu()
+    points = points[points[:, 0] < 1] @ turn.T
+    values = log_density(points)
+    deficits = values.median() - values + torch.randn_like(values)
+
+    outposts = beyond_crowd(points, deficits, slope_of(log_density), 1200)
+    typical = log_density(outposts) > values.quantile(0.025)
+    assert (typical & (outposts @ turn[:, 0] > 1.2)).sum() > 0.05 * 1200
+
+
+def test_outposts_go_on_round_a_bend_that_a_shear_has_learned():
+    def log_density(x):
+        across = x[:, 1] - 30 * x[:, 0] ** 2
+        return -0.5 * (x[:, 0] ** 2 + across**2 + x[:, 2:].square().sum(1))
+
+    points = torch.randn(1000, 8).double()
+    points[:, 1] += 30 * points[:, 0] ** 2
+    points = points[points[:, 0].abs() < 1.2]
+    learner, shear = learner_after(points, log_density), Shear(points)
+
+    def progress():
+        outposts = learner.outposts(torch.ones(()), shear, 400)
+        learner.stock = learner.stock[:0]
+        typical = log_density(outposts) > log_density(points).quantile(0.025)
+        return (typical & (outposts[:, 0].abs() > 1.4)).sum()
+
+    unbent = progress()
+    shear.fit(points, slope_of(log_density))
+    assert progress() > 10 + 3 * unbent
+
+
+@pytest.mark.parametrize(("noise", "rounds"), [(0.0, 1), (1.0, 3)])
+def test_under_noise_it_takes_several_quiet_rounds_to_end_the_search(noise, rounds):
+    learner = learner_after(torch.randn(300, 8).double(), lambda x: -x.square().sum(1) / 2)
+    learner.noise, learner.stickiness = noise, 100.0
+    learner.evaluated.append(
+        state_of(torch.randn(200, 8).double(), lambda x: -x.square().sum(1) / 2)
+    )
+    for _ in range(rounds):
+        assert learner.is_exploring
+        learner.test(torch.ones(()), 0.0)
+    assert not learner.is_exploring
 
 
 def test_the_fit_reaches_as_deep_as_a_funnels_draws():

@@ -1,11 +1,14 @@
 """The terms of the default surrogate that are trained by gradient descent."""
 
+import copy
 import functools
 
 import pytest
 import torch
 
+from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc.surrogates import ValueRegression
+from torchmc.surrogates._values import ridges
 
 
 def normal(*shape):
@@ -48,7 +51,7 @@ def test_a_trained_term_halves_the_error_of_the_others_at_new_points(term):
 
 @pytest.mark.parametrize("term", SHAPES)
 def test_its_gradient_is_that_of_the_density_and_survives_the_state_dict(term):
-    surrogate, loaded = fitted(term), ValueRegression()
+    surrogate, loaded = copy.deepcopy(fitted(term)).double(), ValueRegression()
     loaded.load_state_dict(surrogate.state_dict())
     points = normal(100, SHAPES[term][0]) * torch.logspace(-1, 2, 100)[:, None]
     expected = torch.func.grad(lambda x: surrogate.log_density(x).sum())(points)
@@ -60,3 +63,44 @@ def test_a_network_follows_a_change_of_coordinates():
     points = normal(50, 8)
     expected = term.features(points @ matrix + shift)
     torch.testing.assert_close(term.moved(matrix, shift)(points), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_single_precision_changes_a_networks_density_by_next_to_nothing():
+    surrogate, points = fitted("Neural"), 1.5 * normal(500, 8)
+    exact = copy.deepcopy(surrogate).double()
+    torch.testing.assert_close(surrogate(points), exact(points), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(
+        surrogate.gradient(points), exact.gradient(points), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_ridges_follow_a_change_of_coordinates():
+    term, matrix, shift = fitted("Ridges")._terms["Ridges"], normal(10, 10) / 3, normal(10) / 3
+    points, units = normal(50, 10), term.moved(matrix, shift)
+    expected = term.features(points @ matrix + shift)[:, : units.shape[1]]
+    torch.testing.assert_close(
+        torch.nn.functional.softplus(units[0] + points @ units[1:]), expected
+    )
+
+
+def test_a_refit_of_ridges_goes_on_from_the_last_fit(monkeypatch):
+    monkeypatch.setattr(ridges, "_FIRST", (1, 0.1))
+    monkeypatch.setattr(ridges, "_LATER", (1, 0.1))
+    surrogate, points, fresh = copy.deepcopy(fitted("Ridges")), normal(1000, 10), normal(2000, 10)
+    before = surrogate.error_at(0.8 * fresh, rotated_skew(0.8 * fresh))
+    surrogate.refit(points, rotated_skew(points))
+    assert surrogate.error_at(0.8 * fresh, rotated_skew(0.8 * fresh)) < 1.5 * before
+
+
+def test_exponential_tails_are_not_bent_down_beyond_the_points():
+    turn = torch.linalg.qr(normal(10, 10)).Q
+
+    def log_density(x):
+        return (2 * x @ turn - (x @ turn).exp()).sum(1)
+
+    draws = torch.distributions.Gamma(2.0, 1.0).sample((4000, 10)).double().log()
+    points = draws[(draws > -2).all(1)][:1200] @ turn.T
+    surrogate = ValueRegression().refit(points, log_density(points), margin=1.0)
+    far = torch.cat([torch.zeros_like(turn[:1]), -4.5 * turn.T])
+    shortfalls = log_density(far) - surrogate(far)
+    assert (shortfalls - shortfalls[0]).max() < HELD

@@ -12,7 +12,7 @@ from torch import Tensor
 _RANK, _NUM_SLOPES = 2, 300
 # over this many sds, and at so many of the points that a Gaussian would explain worst.
 _BANDWIDTH, _NUM_PARENTS = 0.4, 250
-# This share of a Gaussian's fall along the other directions is excused, so parents lie near a crest.
+# Only this share of a Gaussian's fall in the other directions is excused, to favour the crest.
 _EXCUSED = 0.8
 # The power of the importance weight by which parents are drawn. Above 1, the bulk gets few.
 _GREED = 1.5

@@ -20,8 +20,8 @@ _TYPICAL_WIDTH = 500
 class Surrogate(Stateful):
     """A learned, unnormalised log density and its gradient.
 
-    Fits and evaluations run in float64 on the device of the fitted points. Before its first fit a
-    surrogate is zero everywhere.
+    Fits and evaluations run on the device of the fitted points, and but for networks in float64.
+    Before its first fit a surrogate is zero everywhere.
 
     For an estimator of your own, override `fit` and `log_density`, and set `uses_values = True` if
     it needs no draws. Override `gradient` unless autograd can find it, and `refit` if one fit can

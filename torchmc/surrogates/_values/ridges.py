@@ -18,6 +18,8 @@ from torchmc.surrogates._values.terms import Bends, Quadratic
 _FIRST, _LATER, _NEW_UNITS = (200, 0.1), (100, 0.15), 16
 # Weight decay in units of sqrt(D / N), the size of the slope that chance gives to a unit.
 _DECAY = 0.0055
+# Old units start with their best gains, which this keeps modest where units nearly agree.
+_GAIN_PENALTY = 0.01
 # A unit whose slope changes by less than this across its bend is dropped.
 _DEAD = 0.01
 _NUM_KNOTS = 4
@@ -65,7 +67,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
         gains, heights = gains[:, : units.shape[1]], softplus(inputs @ start.float())
         design = torch.stack([leftover(root * unit) for unit in heights.T], 1)
         gram = design.T @ design
-        gram.diagonal().add_(0.01 * gram.diagonal().mean())  # units that agree get modest gains
+        gram.diagonal().add_(_GAIN_PENALTY * gram.diagonal().mean() + 1e-12)
         gains[0, : len(gram)] = torch.linalg.solve(gram, targets @ design)
     decay, optimiser = _DECAY * math.sqrt(dim / count), Soap([units])
     mean, square = torch.zeros_like(gains), torch.zeros_like(gains)
