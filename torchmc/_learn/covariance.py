@@ -41,3 +41,9 @@ class RunningMoments(Stateful):
         deviation = position.double() - self.mean
         self.mean.add_(deviation.mean(0), alpha=gain)
         self.covariance.addmm_(deviation.T, deviation, beta=1 - gain, alpha=gain / len(position))
+
+
+def whitened(points: Tensor) -> tuple[Tensor, Tensor]:
+    """`white` of unit covariance and an upper `root`: `points` are their mean + `white @ root`."""
+    basis, triangle = torch.linalg.qr(points - points.mean(0))
+    return basis * len(points) ** 0.5, triangle / len(points) ** 0.5

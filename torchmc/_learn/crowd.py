@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchmc._learn.covariance import whitened
+
 # Crowding shows only in few dimensions, so it is judged in those that are least Gaussian,
 _RANK, _NUM_SLOPES = 2, 300
 # over this many sds, and at so many of the points that a Gaussian would explain worst.
@@ -33,9 +35,7 @@ def beyond_crowd(
         deficits: `[N]`, the nats by which each lies below the typical level.
         gradient: That of a fit, which is asked only in which directions it is steep.
     """
-    centre = points.mean(0)
-    basis, root = torch.linalg.qr(points - centre)
-    white, root = basis * len(points) ** 0.5, root / len(points) ** 0.5
+    white, root = whitened(points)
     axes = _steepest(gradient(points[-_NUM_SLOPES:]) @ root.T)
     few = white @ axes
     own, whole = few.square().sum(1) / 2, white.square().sum(1) / 2
@@ -55,7 +55,7 @@ def beyond_crowd(
     offset = white[rows[pick]] - mean
     outward = offset @ axes @ axes.T
     children = mean + (1 + _STRIDE * stride) * outward + _SCATTER * (offset - outward + scatter)
-    return centre + children @ root
+    return points.mean(0) + children @ root
 
 
 def _steepest(slopes: Tensor) -> Tensor:

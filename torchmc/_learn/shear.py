@@ -7,7 +7,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchmc._learn.covariance import shrunk_covariance
+from torchmc._learn.covariance import shrunk_covariance, whitened
 from torchmc._stateful import Stateful, keys, restore, save
 
 _MAX_SHEARS = 3
@@ -103,8 +103,7 @@ def _arc(lengths: Tensor, easing: Tensor) -> tuple[Tensor, Tensor]:
 
 def _find_arc(points: Tensor, along: Tensor, across: Tensor) -> tuple[Tensor, ...] | None:
     """The arc that best predicts the other coordinates: direction, coefficients, knee, easing."""
-    basis, triangle = torch.linalg.qr(points - points.mean(0))
-    white, root = basis * len(points) ** 0.5, triangle / len(points) ** 0.5
+    white, root = whitened(points)
     identity = torch.eye(len(root)).to(root)
     # A new arc must neither read what the old ones move, nor move what they read.
     moved = torch.linalg.qr(torch.linalg.solve_triangular(root.T, across.T, upper=False)).Q

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+# This share of the pushed scouts start at a surprise, since a known fault is the best lead.
+_NEAR_SHARE = 2 / 3
+
 
 class Scouts(NamedTuple):
     """Which chains lend their proposal, and how it is made.
@@ -51,7 +54,7 @@ def send_scouts(
     sent, near = chosen < shares[0], torch.zeros_like(chosen, dtype=torch.bool)
     placed = near
     if len(surprises) and position.shape[1] == dim:
-        near = chosen < 2 / 3 * shares[0]
+        near = chosen < _NEAR_SHARE * shares[0]
         start = surprises[torch.randint(len(surprises), (count,), device=root.device)]
         outward = torch.linalg.solve_ex(root, (start - position.mean(0)).T).result.T
         push = (3 * speed * normalize(outward, dim=1)).where(near, push)

@@ -33,7 +33,7 @@ class Network(NamedTuple):
         """Predict `[N, M]` at `inputs` `[N, D]`. Autograd gives the derivatives."""
         parts = inputs.float().split(_BLOCK if inputs.device.type == "cpu" else 256 * _BLOCK)
         weights, biases = _apart(self.layers)
-        heads = [_predict(weights, biases, part, self.squares) for part in parts]
+        heads = [predict(weights, biases, part, self.squares) for part in parts]
         return torch.cat(heads).to(inputs.dtype)
 
 
@@ -41,11 +41,19 @@ def _apart(layers: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return [layer[:-1] for layer in layers], [layer[-1:] for layer in layers]
 
 
-def _predict(weights: list[Tensor], biases: list[Tensor], inputs: Tensor, squares: bool) -> Tensor:
-    seen = [inputs]
+def forward(
+    weights: list[Tensor], biases: list[Tensor], inputs: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The head, and the input of each hidden layer's activation."""
+    seen, inner = [inputs], []
     for weight, bias in zip(weights[:-1], biases, strict=False):
-        seen.append(silu(torch.addmm(bias, seen[-1], weight)))
-    head = torch.addmm(biases[-1], torch.cat(seen, 1), weights[-1])
+        inner.append(torch.addmm(bias, seen[-1], weight))
+        seen.append(silu(inner[-1]))
+    return torch.addmm(biases[-1], torch.cat(seen, 1), weights[-1]), inner
+
+
+def predict(weights: list[Tensor], biases: list[Tensor], inputs: Tensor, squares: bool) -> Tensor:
+    head = forward(weights, biases, inputs)[0]
     return head[:, :1] - head[:, 1:].square().sum(1, True) / 2 if squares else head
 
 
@@ -84,7 +92,7 @@ def train(
     batches = torch.multinomial(shares, num_steps * _BATCH, replacement=True).view(num_steps, -1)
     for step, rows in enumerate(batches):
         with torch.enable_grad():
-            value = loss(_predict(weights, biases, inputs[rows], network.squares), rows)
+            value = loss(predict(weights, biases, inputs[rows], network.squares), rows)
         slopes = torch.autograd.grad(value, weights + biases)
         rate = 5e-3 * min((step + 1) / 30, 1.0) * (1 - step / num_steps)
         optimiser.step([torch.cat(slopes[at :: len(layers)]) for at in range(len(layers))], rate)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from torchmc._stateful import keys
-from torchmc.surrogates._emulators.network import Network, new_network, train
+from torchmc.surrogates._emulators.network import Network, forward, new_network, predict, train
 from torchmc.surrogates._values.terms import Term
 
 _FIRST_STEPS, _LATER_STEPS = 450, 300
@@ -40,21 +40,13 @@ class Neural(Term):
     def cost(self) -> float:
         return 2.5
 
-    def _forward(self, points: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The head, and the input of each hidden layer's activation."""
-        weights, biases = self._parts()
-        seen, inner = [points.to(weights[0])], []
-        for weight, bias in zip(weights[:-1], biases, strict=False):
-            inner.append(torch.addmm(bias, seen[-1], weight))
-            seen.append(silu(inner[-1]))
-        return torch.addmm(biases[-1], torch.cat(seen, 1), weights[-1]), inner
-
     def features(self, points: Tensor) -> Tensor:
-        head = self._forward(points)[0]
-        return (head[:, :1] - head[:, 1:].square().sum(1, keepdim=True) / 2).to(points)
+        weights, biases = self._parts()
+        return predict(weights, biases, points.to(weights[0]), squares=True).to(points)
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
-        (*hidden, last), (fall, inner) = self._parts()[0], self._forward(points)
+        weights, biases = self._parts()
+        (*hidden, last), (fall, inner) = weights, forward(weights, biases, points.to(weights[0]))
         fall[:, 0].fill_(-1.0)
         widths = [part.shape[1] for part in (points, *inner)]
         *direct, fall = linear(fall, last).split_with_sizes(widths, 1)

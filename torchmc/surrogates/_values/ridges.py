@@ -34,14 +34,18 @@ class Ridges(Bends):
         directions = torch.cat([self.directions, more.directions], 1)
         return Ridges(directions, torch.cat([self.offsets, more.offsets]))
 
+    def _units(self) -> tuple[Tensor, Tensor]:
+        """The directions and offsets of the units that were learned. Their splines come after."""
+        count = self.size() // (1 + _NUM_KNOTS)
+        return self.directions[:, :count], self.offsets[None, :count]
+
     def axes(self) -> Tensor:
-        """`[D, K]`, the direction of each unit that was learned. Its splines come after it."""
-        return normalize(self.directions[:, : self.size() // (1 + _NUM_KNOTS)], dim=0)
+        """`[D, K]`, the direction of each unit, with length 1."""
+        return normalize(self._units()[0], dim=0)
 
     def moved(self, matrix: Tensor, shift: Tensor) -> Tensor:
         """Its units `[1 + D, K]` for new points, where `points @ matrix + shift` gives the old."""
-        count = self.axes().shape[1]
-        directions, offsets = self.directions[:, :count], self.offsets[None, :count]
+        directions, offsets = self._units()
         return torch.cat([offsets + shift @ directions, matrix @ directions])
 
 
