@@ -140,7 +140,9 @@ def _find_arc(points: Tensor, along: Tensor, across: Tensor) -> tuple[Tensor, ..
         return value.item(), torch.autograd.grad(value, leaf)[0].cpu().numpy()
 
     start = directions[:, explained.argmax()].cpu().numpy()
-    best = scipy.optimize.minimize(loss, start, jac=True, method="BFGS", options={"maxiter": 30}).x
+    # The loss is a logarithm, so that a slope this small leaves next to nothing to gain.
+    options = {"maxiter": 30, "gtol": 0.03}
+    best = scipy.optimize.minimize(loss, start, jac=True, method="BFGS", options=options).x
     shapes = [(0.0, 0.0)] + [(knee, width**-2) for knee in _KNEES for width in _WIDTHS]
     knees, easings = root.new_tensor(shapes).T
     direction, coefficients, explained = regress(

@@ -15,7 +15,8 @@ from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._stateful import Stateful, keys
 
-_NUM_CANDIDATES = 16
+# Two for each coordinate, within these bounds.
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 16
 # Student's t, with tails as heavy as the surrogate's own. It is even, for `_candidates`.
 _DEGREES = 4
 # Its scale, in standard deviations of typical points.
@@ -58,6 +59,10 @@ class Jumps(Stateful):
         super().__init__()
         self._keep(centre=like[:0, 0], root=like[:0], inverse=like[:0], useful=False)
 
+    @property
+    def _num_candidates(self) -> int:
+        return min(max(2 * len(self.centre), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
+
     def fit(self, cloud: Tensor, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """Shape the candidates like `cloud`, and return the correlation that one jump leaves."""
         dim, self.useful = cloud.shape[1], False
@@ -75,7 +80,7 @@ class Jumps(Stateful):
         # Where candidates are scarcest, chains seldom arrive and seldom leave.
         weights = height(cloud) - _log_student((cloud - self.centre) @ self.inverse.T)
         scarcest = cloud[weights.topk(math.ceil(_TAIL_SHARE * len(cloud))).indices]
-        return max(1 / _NUM_CANDIDATES, self._stay(scarcest, height))
+        return max(1 / self._num_candidates, self._stay(scarcest, height))
 
     def _stay(self, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """The chance that a jump from one of `starts` is refused."""
@@ -86,7 +91,7 @@ class Jumps(Stateful):
 
     def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
-        white = _candidates((count, len(power), _NUM_CANDIDATES), self.centre)
+        white = _candidates((count, len(power), self._num_candidates), self.centre)
         points = (white @ self.root.T).mul_(power.rsqrt()[:, None]).add_(self.centre)
         levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
         weights = (levels - _log_student(white)).nan_to_num(-math.inf, -math.inf, -math.inf)

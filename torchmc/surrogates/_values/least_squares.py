@@ -10,6 +10,8 @@ from torch import Tensor
 # Blocks up to this size are factored without squaring their condition number. That is slower, but
 # a quartic seen far along its ridge needs every digit.
 _FEW = 100
+# Only half of a Gram matrix is worked out, down to blocks of this size, below which that is slower.
+_BLOCK = 160
 
 
 class Solution(NamedTuple):
@@ -27,12 +29,14 @@ class LeastSquares:
     Attributes:
         root_weights: `[N]`.
         basis: `[N, R]`, orthonormal columns that span the weighted features.
-        to_features: `[P, R]`, with `basis = weighted features @ to_features`.
+        triangle: The first block's weighted features are its part of `basis` times this.
+        to_features: `[P, R]`, which makes `basis` of that part and the later weighted features.
         targets: `[N]`, weighted.
     """
 
     root_weights: Tensor
     basis: Tensor
+    triangle: Tensor
     to_features: Tensor
     targets: Tensor
 
@@ -44,14 +48,13 @@ class LeastSquares:
         upper = gram_root(design)
         basis = torch.linalg.solve_triangular(upper, design, upper=True, left=False)
         identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
-        inverse = torch.linalg.solve_triangular(upper, identity, upper=True)
-        return cls(root, basis, inverse, root * values)
+        return cls(root, basis, upper, identity, root * values)
 
     def solve(self) -> Solution:
         projection, residual, leverage = self._projected
         misses = self._misses(residual[:, None], leverage[:, None])
         error = typical_error(misses, self.root_weights).item()
-        return Solution(self.to_features @ projection, error, misses[:, 0])
+        return Solution(self._coefficients(self.to_features @ projection), error, misses[:, 0])
 
     def extended(self, features: Tensor) -> "LeastSquares":
         """Add `features` `[N, M]`, unpenalised."""
@@ -78,7 +81,14 @@ class LeastSquares:
         best = int((errors <= 1.01 * errors.min()).cumsum(0).argmax())
         coefficients = to_features @ weights[:, best]
         coefficients[: len(self.to_features)] += self.to_features @ projection
-        return Solution(coefficients, errors[best].item(), misses[:, best].clone())
+        error = errors[best].item()
+        return Solution(self._coefficients(coefficients), error, misses[:, best].clone())
+
+    def _coefficients(self, mixed: Tensor) -> Tensor:
+        """From what `to_features` gives to the coefficients of the features themselves."""
+        first, later = mixed.tensor_split([len(self.triangle)])
+        first = torch.linalg.solve_triangular(self.triangle, first[:, None], upper=True)
+        return torch.cat([first[:, 0], later])
 
     @cached_property
     def _projected(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -97,7 +107,7 @@ class LeastSquares:
             _, singular, rows = torch.linalg.svd(torch.linalg.qr(rest, mode="r").R, False)
             spectrum, rotation, least = singular.square(), rows.T, 1e-24
         else:
-            (spectrum, rotation), least = torch.linalg.eigh(rest.T @ rest), 1e-13
+            (spectrum, rotation), least = torch.linalg.eigh(_gram(rest)), 1e-13
         clear = spectrum > torch.maximum(least * spectrum.max(), 1e-24 * design.square().sum())
         rotation = rotation[:, clear] * spectrum[clear].rsqrt()
         to_features = torch.cat([-self.to_features @ (overlap @ rotation), rotation])
@@ -110,9 +120,17 @@ class LeastSquares:
 
 def gram_root(design: Tensor) -> Tensor:
     """The upper Cholesky factor of `design.T @ design`, just kept from being singular."""
-    gram = design.T @ design
+    gram = _gram(design)
     gram.diagonal().add_(1e-11 * gram.diagonal().mean())
-    return torch.linalg.cholesky(gram).T
+    return torch.linalg.cholesky(gram.T).T
+
+
+def _gram(design: Tensor) -> Tensor:
+    if design.shape[1] <= _BLOCK:
+        return design.T @ design
+    left, right = design.chunk(2, 1)
+    corner = left.T @ right
+    return torch.cat([torch.cat([_gram(left), corner], 1), torch.cat([corner.T, _gram(right)], 1)])
 
 
 def typical_error(misses: Tensor, root_weights: Tensor) -> Tensor:

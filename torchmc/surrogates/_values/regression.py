@@ -16,7 +16,14 @@ from torchmc.surrogates._values.ridges import Ridges
 from torchmc.surrogates._values.selection import Model, Selection
 from torchmc.surrogates._values.tails import Tails
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
-from torchmc.surrogates._values.trained import NEURAL, RIDGES, best_trained, held_out, trainable
+from torchmc.surrogates._values.trained import (
+    FEWEST_POINTS,
+    NEURAL,
+    RIDGES,
+    best_trained,
+    held_out,
+    trainable,
+)
 from torchmc.surrogates._values.walls import Walls
 
 # Beyond the points seen, the density falls as |u|^-4 along each whitened axis.
@@ -26,8 +33,11 @@ _FIRST_WIDTH = 2.0
 _WORTH_TRAINING = 0.08
 # or on a smaller one once there are so many points that the run must be a long one,
 _WORTH_REFINING, _MANY_POINTS = 0.02, 1200
-# and where it has failed, not again until there are this many times as many points.
+# and where it has failed, not again until there are this many times as many points. The same goes
+# for the search among kernels, once there are enough points to make that slow.
 _RETRY_GROWTH = 1.8
+# A fit with a smaller error has found the true form. It stands while it misses no point by more.
+_EXACT, _STILL_EXACT = 1e-5, 1e-3
 # What files call each kind of term.
 _TERM_KEYS: dict[Any, str] = {
     Quadratic: "Quadratic",
@@ -67,7 +77,7 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on _tails _tailed",
+        "_trained_on _tails _tailed _barren_on",
     )
     _uses_values, _uses_autograd = True, False
     error: float
@@ -77,6 +87,7 @@ class ValueRegression(Surrogate):
     _width: float
     _rank: int
     _trained_on: int
+    _barren_on: int
     _bending: Tensor
     _centre: Tensor
     _whitening: Tensor
@@ -89,7 +100,7 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._keep(_trained_on=0, _tailed=False)
+        self._keep(_trained_on=0, _barren_on=0, _tailed=False)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls, self._tails = Walls(), Tails()
 
@@ -115,12 +126,21 @@ class ValueRegression(Surrogate):
             raise ValueError("values must hold at least two finite log densities, and no +inf.")
         if points.shape[1] != self._dim:
             self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
-            self._active, self._trained_on = [], 0
+            self._active, self._trained_on, self._barren_on, self.error = [], 0, 0, math.nan
         level = finite.quantile(0.75).item() if level is None else level
         with threads_for(len(points) * quadratic_size(points.shape[1]), PER_THREAD_IN_A_FIT):
             cloud = Cloud.of(points, values, level, self._span)
-            self._adopt(*self._choose(cloud, held_out(points[cloud.kept])), margin)
+            if not self._stands(cloud, points[cloud.kept]):
+                self._adopt(*self._choose(cloud, held_out(points[cloud.kept])), margin)
         return self
+
+    def _stands(self, cloud: Cloud, raw: Tensor) -> bool:
+        """Whether an exact fit foresaw every value, and still holds twice as far out."""
+        if not self.error < _EXACT or len(cloud.void) or self._walled:
+            return False
+        least, most = (self._log_density(raw) - cloud.values).aminmax()
+        far = 2 * (raw[cloud.depths <= 2] - self._centre) @ self._whitening
+        return bool(most - least < _STILL_EXACT) and far.equal(far.clamp(self._low, self._high))
 
     def _choose(self, cloud: Cloud, held: Tensor) -> tuple[Selection, Model]:
         (count, dim), possible = cloud.points.shape, trainable(cloud)
@@ -129,8 +149,11 @@ class ValueRegression(Surrogate):
         kinds = [kind for kind in possible if kind in self._active]
         noise = self._noise if self._noise < math.inf else 0.0
         spared, due = bool(kinds) and not noise, count >= _RETRY_GROWTH * self._trained_on
-        selection = self._selection(cloud, 0 if spared else self.max_centers)
+        resting = self._barren_on <= count < _RETRY_GROWTH * self._barren_on
+        selection = self._selection(cloud, 0 if spared or resting else self.max_centers)
         model = selection.quadratic() if spared and not due else selection.run(noise)
+        if selection.barren and count >= FEWEST_POINTS and not noise:
+            self._barren_on = count
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
         wanting = (self.error if kinds else model.error) > tolerable + self._noise
         if wanting and possible and due:
@@ -160,8 +183,8 @@ class ValueRegression(Surrogate):
         self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
-        # A fit that is nearly exact has found the true form, and holds well beyond the points.
-        margin = 5.0 if model.error < 1e-5 else min(2.0, margin + 0.01 / model.error)
+        # The true form holds well beyond the points.
+        margin = 5.0 if model.error < _EXACT else min(2.0, margin + 0.01 / model.error)
         seen = cloud.within(2)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2

@@ -14,8 +14,10 @@ from torchmc.surrogates._emulators.soap import Soap
 from torchmc.surrogates._values.least_squares import gram_root
 from torchmc.surrogates._values.terms import Bends, Quadratic
 
-# Steps and learning rate: from random units, and from those of the last fit with a few new ones.
-_FIRST, _LATER, _NEW_UNITS = (200, 0.1), (100, 0.15), 16
+# Steps from random units, and from those of the last fit with a few new ones.
+_FIRST_STEPS, _LATER_STEPS, _NEW_UNITS = 140, 70, 16
+# A rate this high shakes units out of directions that only fit chance.
+_RATE = 0.5
 # Weight decay in units of sqrt(D / N), the size of the slope that chance gives to a unit.
 _DECAY = 0.0055
 # Old units start with their best gains, which this keeps modest where units nearly agree.
@@ -65,7 +67,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
     units = torch.randn(dim + 1, min(2 * dim + 16, 96)).to(inputs) * 0.7 / math.sqrt(dim)
     units[0] = torch.randn_like(units[0]) / 2 - 1
     gains = torch.full_like(units[:1], -0.05)
-    steps, pace = _FIRST if start is None else _LATER
+    steps = _FIRST_STEPS if start is None else _LATER_STEPS
     if start is not None:
         units = torch.cat([start.float(), units[:, start.shape[1] :][:, :_NEW_UNITS]], 1)
         gains, heights = gains[:, : units.shape[1]], softplus(inputs @ start.float())
@@ -85,7 +87,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
         pulls = inputs.T * pull
         slope = (pulls.sum(1, keepdim=True) - pulls @ slack) * gains
         slope[1:] += decay * units[1:]
-        rate = pace * min(1.0, (step + 1) / 10) * (1 - step / steps)
+        rate = _RATE * min(1.0, (step + 1) / 10) * (1 - step / steps)
         optimiser.step([slope], rate)
         # The gains take plain Adam steps, since turning their basis would mix live and dead units.
         slope = decay * gains - pull @ depths

@@ -70,6 +70,7 @@ class Selection:
         width: The length scale of the Gaussian term.
         rank: The number of directions in which a quartic was enough, or 0.
         plain: The quadratic alone.
+        barren: Whether `run` has searched the kernels, and found that they gain next to nothing.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Selection:
         pairs = torch.triu_indices(dim, dim) if cloud.dense else torch.arange(dim).repeat(2, 1)
         quadratic = Quadratic(pairs.to(cloud.points.device))
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
-        self.plain = Base([quadratic], regression)
+        self.plain, self.barren = Base([quadratic], regression), False
 
     def quadratic(self) -> Model:
         return Model(self.plain.terms, self.plain.regression.solve())
@@ -117,8 +118,9 @@ class Selection:
             if quartic.error < 3 * _GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
-        best = model if model.beats(best, by=0.03) else best
-        return self._search_quartics(plain, best)
+        model = self._search_quartics(plain, model if model.beats(best, by=0.03) else best)
+        self.barren = not model.beats(best, by=0.1)
+        return model
 
     def _search_quartics(self, base: Base, rival: Model) -> Model:
         """A quartic in a few directions, if it does as well as `rival`: it extrapolates better."""

@@ -6,7 +6,7 @@ All take whitened points `[N, D]`. `add_gradient` runs in the innermost loop of 
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from torchmc._stateful import Stateful, keys
 
@@ -63,8 +63,11 @@ class Quadratic(Term):
         return 2 + int(self.pairs.max()) + self.pairs.shape[1]
 
     def features(self, points: Tensor) -> Tensor:
-        products = points[:, self.pairs[0]].mul_(points[:, self.pairs[1]])
-        return torch.cat([torch.ones_like(points[:, :1]), points, products], 1)
+        # Whole columns are quick to copy, and are the layout that LAPACK wants.
+        columns = pad(points, (1, 0), value=1.0).T.contiguous()
+        linear = torch.arange(len(columns), device=points.device)
+        first, second = torch.cat([torch.stack([0 * linear, linear]), self.pairs + 1], 1)
+        return columns.index_select(0, first).mul_(columns.index_select(0, second)).T
 
     def _fold(self) -> None:
         dim = int(self.pairs.max()) + 1

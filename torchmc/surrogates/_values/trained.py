@@ -13,16 +13,18 @@ from torchmc.surrogates._values.selection import MAX_RICH, Base, Model, try_term
 
 RIDGES, NEURAL = "Ridges", "Neural"
 _HOLD_ONE_IN = 10
-_FEWEST_POINTS = 800
+FEWEST_POINTS = 800
 # Points per coefficient of the quadratic, below which a kind of term only learns them by heart.
 _POINTS_PER_COEFFICIENT = {RIDGES: 4, NEURAL: 14}
+# A term that leaves this share of the quadratic's error has the right form, and spares the next.
+_RIGHT_FORM = 0.15
 
 
 def trainable(cloud: Cloud) -> list[str]:
     """The kinds of term for which there are enough points."""
     count, dim = cloud.points.shape
     size = quadratic_size(dim)
-    if not cloud.dense or size > MAX_RICH or count < _FEWEST_POINTS:
+    if not cloud.dense or size > MAX_RICH or count < FEWEST_POINTS:
         return []
     return [kind for kind, each in _POINTS_PER_COEFFICIENT.items() if count >= each * size]
 
@@ -55,4 +57,6 @@ def best_trained(
         model = try_term(cloud, base, term)
         if (found := error(model)) < least:
             best, least = Model(model.terms, model.solution._replace(error=found)), found
+            if found < _RIGHT_FORM * base.regression.solve().error:
+                break
     return best
