@@ -84,8 +84,8 @@ def test_ridges_follow_a_change_of_coordinates():
 
 
 def test_a_refit_of_ridges_goes_on_from_the_last_fit(monkeypatch):
-    monkeypatch.setattr(ridges, "_FIRST", (1, 0.1))
-    monkeypatch.setattr(ridges, "_LATER", (1, 0.1))
+    monkeypatch.setattr(ridges, "_FIRST_STEPS", 1)
+    monkeypatch.setattr(ridges, "_LATER_STEPS", 1)
     surrogate, points, fresh = copy.deepcopy(fitted("Ridges")), normal(1000, 10), normal(2000, 10)
     before = surrogate.error_at(0.8 * fresh, rotated_skew(0.8 * fresh))
     surrogate.refit(points, rotated_skew(points))

@@ -253,8 +253,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))
         self.on_trial = final
         if final:
-            self._guard(kernel, state)
             self.scores.begin_trial()
+            self._guard(kernel, state)
         else:
             kernel.held.fill_(math.inf)
             kernel.reach.mul_(1.5).clamp_(max=1.0)
@@ -307,7 +307,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         # No walk frees a chain that a lucky estimate holds, so those are left alone.
         kernel.held.fill_(self.learner.large_shortfall(state.beta[0]) + HELD + 2 * noise)
         kernel.warmth.fill_(_WARMTH / max(self.learner.dim, _FEWEST_TO_WARM) * min(1.0, 2 * noise))
-        guard = 0.1 if self.learner.exact else min(1.0, 0.1 + 4 * self.scores.miss(self.bias))
+        miss = 0.0 if self.learner.exact else self.scores.miss(self.bias, latest=True)
+        guard = min(1.0, 0.1 + 4 * miss)
         if self.scores.walk_is_better:
             kernel._set_shares(0.9, 0.01, 0.01)
         else:

@@ -11,8 +11,8 @@ from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 _NUM_TRIALS = 64
 # Leapfrog steps per move on a plain quadratic; a costlier surrogate is given fewer.
 _EFFORT = 220
-# The correlation with its start that a move aims to leave.
-_GOAL = 0.02
+# The correlation with its start that a move aims to leave, as the cautious estimates below have it.
+_GOAL = 0.04
 # About this share of segments are rejected, or much shortened.
 _WASTED = 0.15
 # A correlation this small cannot be told from none.

@@ -11,6 +11,8 @@ from torchmc._stateful import Stateful, keys
 
 # A random-walk step; a short trajectory; one on a flattened surrogate; an ordinary one.
 WALK, SHORT, HOT, FULL = range(4)
+# So many moves give the acceptance rate to within a few points.
+_FEW = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ class Scoreboard(Stateful):
     def fade(self) -> None:
         """Mostly forget, because the surrogate has changed."""
         self.totals *= 0.15
+        self.begin_trial()
 
     def begin_trial(self) -> None:
         self.before = self.totals[:, FULL].clone()
@@ -63,9 +66,14 @@ class Scoreboard(Stateful):
             for then, now in zip(old, new, strict=True)
         )
 
-    def miss(self, noise_bias: float) -> float:
-        """The share of ordinary moves lost to the surrogate's error, rather than to noise."""
-        count, accepted, _ = self.totals[:, FULL].tolist()
+    def miss(self, noise_bias: float, *, latest: bool = False) -> float:
+        """The share of ordinary moves lost to the surrogate's error, rather than to noise.
+
+        Args:
+            latest: Whether the moves before the present fit are to count as only a few.
+        """
+        forgotten = (1 - _FEW / self.before[0]).relu() if latest else 0.0
+        count, accepted, _ = (self.totals[:, FULL] - forgotten * self.before).tolist()
         # What a perfect surrogate would reach, for normal noise of variance `noise_bias`.
         ceiling = 0.5 + 0.5 * torch.special.erfcx(torch.tensor(math.sqrt(noise_bias))).item()
         return max(0.0, 1 - accepted / max(count, 1.0) / ceiling)

@@ -77,13 +77,12 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on _tails _tailed _barren_on",
+        "_trained_on _barren_on _tails",
     )
     _uses_values, _uses_autograd = True, False
     error: float
     _active: list[str]
     _walled: bool
-    _tailed: bool
     _width: float
     _rank: int
     _trained_on: int
@@ -100,7 +99,7 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._keep(_trained_on=0, _barren_on=0, _tailed=False)
+        self._keep(_trained_on=0, _barren_on=0)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls, self._tails = Walls(), Tails()
 
@@ -189,9 +188,9 @@ class ValueRegression(Surrogate):
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
 
-        self._walled, self._tailed = False, RIDGES in terms
-        if self._tailed:
-            self._tails.fit(self._terms[RIDGES].axes(), self._terms["Quadratic"].hessian, seen)
+        if RIDGES in terms:
+            self._tails.fit(self._terms[RIDGES].axes(), self._sum_of_terms, seen, margin)
+        self._walled = False
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
         self._walled = len(self._walls.offsets) > 0
@@ -210,14 +209,18 @@ class ValueRegression(Surrogate):
     def _cost(self) -> float:
         return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)
 
-    def _log_density(self, points: Tensor) -> Tensor:
-        white = (points - self._centre) @ self._whitening
-        inside = white.clamp(self._low, self._high)
-        beyond = torch.where(white == inside, 1.0, white / inside)
-        total = self._terms["Quadratic"].value(inside) - _TAIL_POWER * beyond.log().sum(1)
+    def _sum_of_terms(self, white: Tensor) -> Tensor:
+        total = self._terms["Quadratic"].value(white)
         for name in self._active:
-            total = total + self._terms[name].value(inside)
-        if self._tailed:
+            total = total + self._terms[name].value(white)
+        return total
+
+    def _log_density(self, points: Tensor) -> Tensor:
+        white = (points - self._centre).mm(self._whitening)
+        inside = white.clamp(self._low, self._high)
+        beyond = (white / inside).masked_fill(white == inside, 1).log().sum(1)
+        total = self._sum_of_terms(inside).sub(beyond, alpha=_TAIL_POWER)
+        if RIDGES in self._active:
             total = total + self._tails.value(inside)
         return total + self._walls.value(white) if self._walled else total
 
@@ -228,7 +231,7 @@ class ValueRegression(Surrogate):
         total = terms["Quadratic"].gradient(inside)
         for name in self._active:
             total = terms[name].add_gradient(total, inside)
-        if self._tailed:
+        if RIDGES in self._active:
             total = self._tails.add_gradient(total, inside)
         total = total.where(white == inside, white.reciprocal().mul_(-_TAIL_POWER))
         if self._walled:

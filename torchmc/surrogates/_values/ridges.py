@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad, softplus
 
+from torchmc._stateful import keys
 from torchmc.surrogates._emulators.soap import Soap
 from torchmc.surrogates._values.least_squares import gram_root
 from torchmc.surrogates._values.terms import Bends, Quadratic
+from torchmc.surrogates._values.turning import NUM_KNOTS
 
 # Steps from random units, and from those of the last fit with a few new ones.
 _FIRST_STEPS, _LATER_STEPS, _NEW_UNITS = 140, 70, 16
@@ -24,34 +26,33 @@ _DECAY = 0.0055
 _GAIN_PENALTY = 0.01
 # A unit whose slope changes by less than this across its bend is dropped.
 _DEAD = 0.01
-_NUM_KNOTS = 4
 
 
 class Ridges(Bends):
-    """Bends along directions that were learned."""
+    """Bends along directions that were learned: first the `num_units` trained ones, then splines."""
 
-    def with_splines(self, points: Tensor) -> "Ridges":
-        """With further knots among `points` along each direction, to refine its profile."""
-        more = Bends.along(normalize(self.directions, dim=0), points, _NUM_KNOTS)
-        directions = torch.cat([self.directions, more.directions], 1)
-        return Ridges(directions, torch.cat([self.offsets, more.offsets]))
+    _keys = keys("num_units")
+    num_units: int
 
-    def _units(self) -> tuple[Tensor, Tensor]:
-        """The directions and offsets of the units that were learned. Their splines come after."""
-        count = self.size() // (1 + _NUM_KNOTS)
-        return self.directions[:, :count], self.offsets[None, :count]
+    def __init__(self, *parts: Bends) -> None:
+        super().__init__()
+        self._keep(num_units=parts[0].size() if parts else 0)
+        if parts:
+            self.directions = torch.cat([part.directions for part in parts], 1)
+            self.offsets = torch.cat([part.offsets for part in parts])
 
     def axes(self) -> Tensor:
-        """`[D, K]`, the direction of each unit, with length 1."""
-        return normalize(self._units()[0], dim=0)
+        """`[D, K]`, the direction of each spline, with length 1."""
+        return normalize(self.directions[:, self.num_units :].chunk(NUM_KNOTS, 1)[0], dim=0)
 
     def moved(self, matrix: Tensor, shift: Tensor) -> Tensor:
         """Its units `[1 + D, K]` for new points, where `points @ matrix + shift` gives the old."""
-        directions, offsets = self._units()
+        count = self.num_units
+        directions, offsets = self.directions[:, :count], self.offsets[None, :count]
         return torch.cat([offsets + shift @ directions, matrix @ directions])
 
 
-def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor | None) -> Ridges:
+def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor | None) -> Bends:
     """Softplus units that explain what a quadratic in whitened `points` `[N, D]` leaves over.
 
     The quadratic is projected out at each step. Weight decay leaves only the units that are needed,
@@ -96,7 +97,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
         gains -= rate * math.sqrt(1 - 0.98 ** (step + 1)) * mean / (square.sqrt() + 1e-12)
     strength = (gains[0].abs() * units[1:].norm(dim=0)).nan_to_num(0.0)
     units = units[:, strength >= strength.max().clamp(max=_DEAD)].nan_to_num(0.0).to(points)
-    return Ridges(units[1:].contiguous(), units[0].clone())
+    return Bends(units[1:].contiguous(), units[0].clone())
 
 
 class _Leftover:

@@ -1,10 +1,11 @@
 """Letting a fit fall along a straight line beyond the last points on each of its ridges.
 
-Splines go on straight there, so the quadratic that they balanced is left to bend the fit down. The
-tails of regressions and of skewed shapes are straight, and a chain that finds one would be held.
+There the splines no longer balance the quadratic, which is left to bend the fit down. The tails of
+regressions and of skewed shapes are straight, and a chain that finds one would be held.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,44 +14,58 @@ from torchmc._stateful import Stateful, keys
 
 # The curvature is taken back over this many sds, and not further, where nothing is known.
 _REACH = 2.5
+# The slope at an end is measured over this many sds.
+_BEHIND = 0.5
 # Directions that nearly agree share their curvature under this penalty.
 _PENALTY = 0.1
-# This share of the points lie past each end. A fit that is too high there only draws more points.
-_OUTER = 0.003
+# This share of the points lie past each end.
+_OUTER = 0.001
+# A fit that is too high only draws more points, so it eases off earlier: by this many sds, times the
+# root of its margin.
+_HEAD_START = 1.5
 
 
 class Tails(Stateful):
-    """`curvatures / 2` times the square of how far a point lies past either end of a direction."""
+    """`curvatures / 2` times the square of how far a point lies past the end of each direction."""
 
-    _keys = keys("directions low high curvatures")
+    _keys = keys("directions offsets curvatures back")
     directions: Tensor
-    low: Tensor
-    high: Tensor
+    offsets: Tensor
     curvatures: Tensor
+    back: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         empty = torch.empty(0, dtype=torch.float64)
-        self._keep(directions=empty, low=empty, high=empty, curvatures=empty)
+        self._keep(directions=empty, offsets=empty, curvatures=empty, back=empty)
 
-    def fit(self, directions: Tensor, hessian: Tensor, seen: Tensor) -> None:
-        """Share `hessian` among unit `directions` `[D, K]`, to undo it past the points `seen`."""
-        overlaps = (directions.T @ directions).square()
+    def fit(
+        self, axes: Tensor, height: Callable[[Tensor], Tensor], seen: Tensor, margin: float
+    ) -> None:
+        """Undo the bend of `height` past the points `seen`, along unit `axes` `[D, K]`.
+
+        Args:
+            margin: The larger, the more the fit is to err on the high side.
+        """
+        directions = torch.cat([axes, -axes], 1)
+        ends = (seen @ directions).topk(math.ceil(_OUTER * len(seen)), 0).values[-1]
+        behind, at, ahead = (height((directions * (ends + t)).T) for t in (-_BEHIND, 0, _REACH))
+        falls = (behind - at) / _BEHIND
+        bends = 2 * ((at - ahead) / _REACH - falls) / (_BEHIND + _REACH)
+        # A side that falls faster than a normal density has no tail to speak of.
+        heavy = falls < ends
+        directions, ends, bends = directions[:, heavy], ends[heavy], bends[heavy]
+        overlaps = (directions.T @ directions).relu().square()
         overlaps.diagonal().add_(_PENALTY)
-        shares = torch.linalg.solve(overlaps, -(directions * (hessian @ directions)).sum(0))
-        self.directions, self.curvatures = directions, shares.relu()
-        places, rank = seen @ directions, math.ceil(_OUTER * len(seen))
-        self.low, self.high = (places.topk(rank, 0, side).values[-1] for side in (False, True))
-
-    def _past(self, points: Tensor) -> Tensor:
-        places = points.mm(self.directions)
-        return places - places.clamp(self.low, self.high)
+        self.curvatures = (1 + _PENALTY) * torch.linalg.solve(overlaps, bends).relu()
+        self.directions, self.offsets = directions, _HEAD_START * math.sqrt(margin) - ends
+        self.back = (directions * self.curvatures).T.contiguous()
 
     def value(self, points: Tensor) -> Tensor:
-        past = self._past(points)
-        near = past.clamp(-_REACH, _REACH)
-        return (near * (past - near / 2)) @ self.curvatures
+        past = torch.addmm(self.offsets, points, self.directions)
+        near = past.clamp(0, _REACH)
+        return (near * past.sub(near, alpha=0.5)) @ self.curvatures
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
-        near = self._past(points).clamp_(-_REACH, _REACH)
-        return total.addmm_(near.mul_(self.curvatures), self.directions.t())
+        past = torch.addmm(self.offsets, points, self.directions)
+        return total.addmm_(past.clamp_(0, _REACH), self.back)

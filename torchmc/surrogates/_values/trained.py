@@ -10,6 +10,8 @@ from torchmc.surrogates._values.least_squares import typical_error
 from torchmc.surrogates._values.neural import fit_neural
 from torchmc.surrogates._values.ridges import Ridges, find_ridges
 from torchmc.surrogates._values.selection import MAX_RICH, Base, Model, try_term
+from torchmc.surrogates._values.terms import Bends
+from torchmc.surrogates._values.turning import distinct_axes, splines, turned
 
 RIDGES, NEURAL = "Ridges", "Neural"
 _HOLD_ONE_IN = 10
@@ -50,8 +52,9 @@ def best_trained(
         # A private stream makes a fit a function of its data alone.
         with seeded(len(held), held.device):
             term = (fit_neural if kind == NEURAL else find_ridges)(*lesson, starts.get(kind))
-        if isinstance(term, Ridges):
-            term = term.with_splines(cloud.within(2))
+        if isinstance(term, Bends):
+            axes = turned(distinct_axes(term.directions), cloud, held, base.regression.basis)
+            term = Ridges(term, splines(axes, cloud))
         if not term.features(cloud.points).isfinite().all():
             continue
         model = try_term(cloud, base, term)

@@ -1,0 +1,109 @@
+"""Turning the directions of ridges by Gauss-Newton steps, under profiles that are free to follow.
+
+Training by gradient descent finds roughly where ridges run, but its units have one shape and decay.
+With a spline for each profile, the same directions come out right from half as many points.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from torchmc.surrogates._values.cloud import Cloud
+from torchmc.surrogates._values.least_squares import gram_root, typical_error
+from torchmc.surrogates._values.terms import Bends
+
+NUM_KNOTS = 6
+# Sharper bends would leave ripples, which the directions would be turned to fit.
+_SHARPNESS = 0.4
+# Units that agree to this cosine lie on one ridge.
+_PARALLEL = 0.9
+# A ridge that bends by this share of the mean, in squares, has only fitted chance.
+_FAINT = 0.05
+# Steps go on while each leaves at most this share of the error, up to so many.
+_PROGRESS, _MOST_STEPS = 0.85, 4
+# The damping of a step, as a share of the mean curvature, and the iterations that solve for it.
+_DAMPING, _ITERATIONS = 3e-3, 10
+
+
+def splines(axes: Tensor, cloud: Cloud) -> Bends:
+    """A profile along each of the unit `axes` `[D, K]`."""
+    bends = Bends.along(axes, cloud.within(2), NUM_KNOTS)
+    return Bends(_SHARPNESS * bends.directions, _SHARPNESS * bends.offsets)
+
+
+def distinct_axes(directions: Tensor) -> Tensor:
+    """One unit axis for each bundle of nearly parallel `directions` `[D, K]`."""
+    sizes, order = directions.norm(dim=0).sort(descending=True)
+    axes = normalize(directions[:, order], dim=0)
+    cosines = axes.T @ axes
+    parallel = cosines.abs() > _PARALLEL
+    shares = cosines * parallel * sizes[:, None].square()
+    return normalize(axes @ shares[:, ~parallel.triu(1).any(0)], dim=0)
+
+
+def turned(axes: Tensor, cloud: Cloud, held: Tensor, quadratic: Tensor) -> Tensor:
+    """`axes`, turned for as long as that clearly helps at the `held` points, which it never fits.
+
+    Args:
+        quadratic: `[N, P]`, columns that span the weighted features of the quadratic.
+    """
+    root = cloud.weights.sqrt()
+
+    def error(misses: Tensor) -> Tensor:
+        return typical_error((misses / root)[held, None].abs(), root[held])
+
+    for _ in range(_MOST_STEPS):
+        bends = splines(axes, cloud)
+        fit = _Fit(torch.cat([quadratic, bends.features(cloud.points) * root[:, None]], 1), held)
+        coefficients, misses = fit(root * cloud.values)
+        gains = coefficients[-bends.size() :] * bends.directions.norm(dim=0)
+        slopes = torch.addmm(bends.offsets, cloud.points, bends.directions).sigmoid_() * gains
+        slopes = slopes.view(len(root), NUM_KNOTS, -1).sum(1)
+        slopes = _bent_part(slopes, cloud.points @ axes, root)
+        change, left = _step(cloud.points, slopes, misses, fit)
+        if (share := error(left) / error(misses)) < 1:
+            strengths = slopes.square().sum(0)
+            alive = strengths >= _FAINT * strengths.mean()
+            axes = distinct_axes((normalize(axes + change, dim=0) * strengths.sqrt())[:, alive])
+        if not share < _PROGRESS:
+            break
+    return axes
+
+
+class _Fit:
+    """Least squares on the rows of `design` that are not `held`."""
+
+    def __init__(self, design: Tensor, held: Tensor) -> None:
+        self.design, self.used = design, ~held
+        self.inverse = torch.cholesky_inverse(gram_root(design[self.used]), upper=True)
+
+    def __call__(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficients, and what they leave of `values` in all rows."""
+        coefficients = self.inverse @ (values * self.used @ self.design)
+        return coefficients, values - self.design @ coefficients
+
+
+def _bent_part(slopes: Tensor, places: Tensor, root: Tensor) -> Tensor:
+    """Weighted `slopes` `[N, K]` less their lines in `places`, which the quadratic takes over."""
+    slopes = root[:, None] * slopes
+    for column in root[:, None], root[:, None] * places:
+        column = normalize(column, dim=0)
+        slopes = slopes - column * (column * slopes).sum(0)
+    return slopes
+
+
+def _step(points: Tensor, slopes: Tensor, misses: Tensor, fit: _Fit) -> tuple[Tensor, Tensor]:
+    """By conjugate gradients: the best change `[D, K]` of the axes, and the `misses` it leaves."""
+    curvatures = slopes.square().sum(0)
+    damping = _DAMPING * curvatures.mean()
+    change = direction = points.new_zeros(points.shape[1], len(curvatures))
+    before = points.new_ones(())
+    for _ in range(_ITERATIONS):
+        downhill = (points.T * (misses * fit.used)) @ slopes - damping * change
+        scaled = downhill / (curvatures + damping)
+        size = (downhill * scaled).sum()
+        direction, before = scaled + size / before * direction, size
+        effect = fit((points @ direction * slopes).sum(1))[1]
+        length = size / ((effect * fit.used) @ effect + damping * direction.square().sum())
+        change, misses = change + length * direction, misses - length * effect
+    return change, misses
