@@ -10,8 +10,19 @@ from torch.nn.functional import pad, silu
 
 from torchmc.surrogates._emulators.soap import Soap
 
-_WIDTH, _DEPTH, _BATCH = 64, 3, 256
+_WIDTH, _DEPTH = 64, 3
 _BLOCK = 4096
+
+
+class Pace(NamedTuple):
+    """The rows per step of training, and a `rate` that rises for `ramp` steps and falls to zero."""
+
+    batch: int
+    rate: float
+    ramp: int
+
+
+_USUAL_PACE = Pace(256, 5e-3, 30)
 
 
 class Network(NamedTuple):
@@ -57,12 +68,12 @@ def predict(weights: list[Tensor], biases: list[Tensor], inputs: Tensor, squares
     return head[:, :1] - head[:, 1:].square().sum(1, True) / 2 if squares else head
 
 
-def new_network(inputs: Tensor, num_outputs: int | None) -> Network:
+def new_network(inputs: Tensor, num_outputs: int | None, width: int = _WIDTH) -> Network:
     """An untrained network for whitened `inputs`; a standard normal log density if no outputs."""
     dim, device = inputs.shape[1], inputs.device
-    sizes = [dim, *[_WIDTH] * _DEPTH]
+    sizes = [dim, *[width] * _DEPTH]
     layers = [
-        torch.randn(size + 1, _WIDTH, dtype=torch.float32, device=device) / math.sqrt(size + 1)
+        torch.randn(size + 1, width, dtype=torch.float32, device=device) / math.sqrt(size + 1)
         for size in sizes[:-1]
     ]
     head = layers[0].new_zeros(sum(sizes) + 1, num_outputs or dim + 9)
@@ -78,6 +89,7 @@ def train(
     loss: Callable[[Tensor, Tensor], Tensor],
     shares: Tensor,
     num_steps: int,
+    pace: Pace = _USUAL_PACE,
 ) -> Network:
     """Return a trained copy of `network`.
 
@@ -89,11 +101,11 @@ def train(
     # Leaves that share the layers' memory spare autograd the slices, a fifth of its work.
     weights, biases = ([part.detach().requires_grad_() for part in kind] for kind in _apart(layers))
     optimiser = Soap(layers)
-    batches = torch.multinomial(shares, num_steps * _BATCH, replacement=True).view(num_steps, -1)
-    for step, rows in enumerate(batches):
+    batches = torch.multinomial(shares, num_steps * pace.batch, replacement=True)
+    for step, rows in enumerate(batches.view(num_steps, -1)):
         with torch.enable_grad():
             value = loss(predict(weights, biases, inputs[rows], network.squares), rows)
         slopes = torch.autograd.grad(value, weights + biases)
-        rate = 5e-3 * min((step + 1) / 30, 1.0) * (1 - step / num_steps)
+        rate = pace.rate * min((step + 1) / pace.ramp, 1.0) * (1 - step / num_steps)
         optimiser.step([torch.cat(slopes[at :: len(layers)]) for at in range(len(layers))], rate)
     return Network(layers, network.squares)

@@ -7,10 +7,21 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torchmc._stateful import keys
-from torchmc.surrogates._emulators.network import Network, forward, new_network, predict, train
+from torchmc.surrogates._emulators.network import (
+    Network,
+    Pace,
+    forward,
+    new_network,
+    predict,
+    train,
+)
 from torchmc.surrogates._values.terms import Term
 
-_FIRST_STEPS, _LATER_STEPS = 450, 300
+_FIRST_STEPS, _LATER_STEPS = 220, 140
+# A step costs about the same for any small batch, so few bold steps on large ones learn fastest.
+_PACE = Pace(batch=1024, rate=0.025, ramp=10)
+# Wider layers fit a typical set no better, until there are more than half as many coordinates.
+_LEAST_WIDTH = 32
 # Errors count by their square up to about this many nats, and by their size beyond.
 _SOFT = 0.3
 _WEIGHTS, _BIASES = ([f"{kind}_{layer}" for layer in range(4)] for kind in ("weight", "bias"))
@@ -68,11 +79,12 @@ class Neural(Term):
 
 def fit_neural(points: Tensor, values: Tensor, weights: Tensor, start: Network | None) -> Neural:
     """Train on whitened `points` `[N, D]`, going on from `start` if there is one."""
-    network = new_network(points, None) if start is None else start
+    width = max(_LEAST_WIDTH, 2 * points.shape[1])
+    network = new_network(points, None, width) if start is None else start
     targets = (values + (network(points)[:, 0] - values).median()).float()
 
     def loss(predicted: Tensor, rows: Tensor) -> Tensor:
         return ((predicted[:, 0] - targets[rows]).square() + _SOFT**2).sqrt().mean()
 
     steps = _FIRST_STEPS if start is None else _LATER_STEPS
-    return Neural(train(network, points, loss, weights.sqrt(), steps))
+    return Neural(train(network, points, loss, weights.sqrt(), steps, _PACE))
