@@ -5,10 +5,10 @@ from torch import Tensor
 
 from torchmc._kernels.kernel_hmc.scoreboard import WALK
 
-# Where the fit is this many nats too low, moves that follow it are accepted once in seven steps.
-HELD = 2.0
+# Where the fit is this many nats too low, moves that follow it are accepted once in twelve steps.
+HELD = 2.5
 # The chance of a rescue rises over about a nat, to this. A rescue is a step of the random walk.
-_STEEPNESS, _MOST = 3.0, 0.7
+_STEEPNESS, _MOST = 2.0, 0.7
 
 
 def choose(shares: Tensor, excess: Tensor) -> Tensor:
