@@ -67,7 +67,7 @@ class Calls:
         self._finished: Finished = []
         self._errors: deque[BaseException] = deque()
         self._num_pending = self._num_repeats = 0
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
 
     @property
     def num_workers(self) -> int:
@@ -75,7 +75,7 @@ class Calls:
 
     @property
     def num_queued(self) -> int:
-        with self._changed:
+        with self._lock:
             return sum(not isinstance(job.tag, _Repeat) for job in self._queue)
 
     @property
@@ -98,7 +98,7 @@ class Calls:
 
     def withdraw(self) -> list[Any]:
         """Drop the calls that have not started, and return their tags."""
-        with self._changed:
+        with self._lock:
             jobs = list(self._queue)
             self._queue.clear()
             self._queue.extend(job for job in jobs if isinstance(job.tag, _Repeat))
@@ -140,7 +140,7 @@ class Calls:
             [job] = self._jobs(points, [_Repeat(judge)])
             # Streams that happen to stand as they did before would hide a random function.
             job = job._replace(seed=len(self._reader.archive) << 30 | 1)
-        with self._changed:
+        with self._lock:
             self._queue.appendleft(job)
             self._num_repeats += 1
         self._wake()
@@ -182,13 +182,16 @@ class Calls:
         return list(map(Job, tags, keys, arguments, seeds))
 
     def _enqueue(self, jobs: list[Job], *, at_once: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             self._queue.extend(jobs)
             self._num_pending += len(jobs)
         self._wake()
 
     def _wake(self) -> None:
         """Tell whoever makes the calls that there is something to do."""
+
+    def _announce(self) -> None:
+        """Under the lock, tell whoever waits that calls have finished or failed."""
 
     def _close(self, *, wait: bool) -> None:
         """Start no more calls, and if `wait`, keep those that are under way."""
@@ -209,10 +212,11 @@ class Calls:
                 return []
 
     def _hand_over(self) -> Finished:
-        with self._changed:
+        with self._lock:
             finished, self._finished = self._finished, []
-            repeats = [pair for pair in finished if isinstance(pair[0], _Repeat)]
-            if repeats:
+            repeats = []
+            if self._num_repeats:
+                repeats = [pair for pair in finished if isinstance(pair[0], _Repeat)]
                 finished = [pair for pair in finished if not isinstance(pair[0], _Repeat)]
             self._num_repeats -= len(repeats)
             self._num_pending -= len(finished)
@@ -279,19 +283,19 @@ class Calls:
                 fresh.append(evaluation)
         if fresh:
             self._reader.archive._write(fresh)
-        with self._changed:
+        with self._lock:
             self._finished += finished
             for job, error in errors:
                 self._fail([job], error)
-            self._changed.notify_all()
+            self._announce()
 
     def _fail(self, jobs: Sequence[Job], error: BaseException) -> None:
-        with self._changed:
+        with self._lock:
             repeats = sum(isinstance(job.tag, _Repeat) for job in jobs)
             self._num_repeats -= repeats
             self._num_pending -= len(jobs) - repeats
             self._errors.append(error)
-            self._changed.notify_all()
+            self._announce()
 
 
 class _Repeat(NamedTuple):
@@ -303,7 +307,7 @@ class WorkerCalls(Calls):
 
     def __init__(self, workers: Workers, reader: Reader, **options: Any) -> None:
         super().__init__(workers.model, reader, **options)
-        self._workers = workers
+        self._workers, self._changed = workers, threading.Condition(self._lock)
         self._events: SimpleQueue[Future | None] = SimpleQueue()
         # Each task's calls, and how many parcels had gone out when it did.
         self._flying: dict[Future, tuple[list[Job], int]] = {}
@@ -325,7 +329,7 @@ class WorkerCalls(Calls):
             return super()._enqueue(jobs)
         # Nothing can change a whole batch, so the executor may queue it, and hide its latency.
         count = self._workers.num_tasks(len(jobs))
-        with self._changed:
+        with self._lock:
             self._tasks += [jobs[task::count] for task in range(count)]
             self._num_pending += len(jobs)
         self._wake()
@@ -333,10 +337,13 @@ class WorkerCalls(Calls):
     def _wake(self) -> None:
         self._events.put(None)
 
+    def _announce(self) -> None:
+        self._changed.notify_all()
+
     def _advance(self, wait: bool, deadline: float | None) -> None:
         if wait:
             timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._finished or self._errors, timeout)
 
     def _close(self, *, wait: bool) -> None:
@@ -364,7 +371,7 @@ class WorkerCalls(Calls):
                 self._send(jobs, self._workers.submit)
 
     def _next_task(self) -> list[Job]:
-        with self._changed:
+        with self._lock:
             if self._closed or self._errors:
                 return []
             if self._queue and (

@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -50,7 +51,7 @@ class Database:
 
     def _open(self) -> None:
         self._owner, self._lock = os.getpid(), threading.RLock()
-        self._waiting: list[tuple[str, Sequence[Any]]] = []
+        self._waiting: defaultdict[str, list[Sequence[Any]]] = defaultdict(list)
         with self._explained():
             self._connection = sqlite3.connect(
                 self.path or "", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -96,17 +97,19 @@ class Database:
             return
         self._follow_fork()
         with self._lock:
-            if self.path or self._connection.in_transaction or len(self._waiting) >= _MOST_WAITING:
+            if self.path or self._connection.in_transaction:
                 self.run(statement, rows[0])
-            else:
-                self._waiting.append((statement, rows[0]))
+                return
+            self._waiting[statement].append(rows[0])
+            if len(self._waiting[statement]) >= _MOST_WAITING:
+                self._catch_up()
 
     def _catch_up(self) -> None:
         if self._waiting:
             with self._explained(), self._connection:
                 self._connection.execute("BEGIN IMMEDIATE")
-                for statement, row in self._waiting:
-                    self._connection.execute(statement, row)
+                for statement, rows in self._waiting.items():
+                    self._connection.executemany(statement, rows)
             self._waiting.clear()
 
     @contextmanager

@@ -52,7 +52,7 @@ class Density:
     def __call__(self, position: Tensor, beta: Tensor, *, grad: bool = False) -> State:
         # Not in a resumed run, whose count of evaluations must equal that of an unbroken one.
         first = self._may_mix_rows and self.tally.num_evaluations <= 1 < len(position)
-        if first and _is_eager(position) and not position.is_meta:
+        if first and is_eager(position) and not position.is_meta:
             return self._first_batch(position, beta, grad)
         if grad:
             terms = self._terms_with_grad(position)
@@ -138,10 +138,11 @@ class Density:
 
 def _shield(position: Tensor) -> AbstractContextManager[None]:
     """Keep a target that reseeds torch from repeating the chain's proposals, unless in a trace."""
-    return own_stream(position.device) if _is_eager(position) else nullcontext()
+    return own_stream(position.device) if is_eager(position) else nullcontext()
 
 
-def _is_eager(position: Tensor) -> bool:
+def is_eager(position: Tensor) -> bool:
+    """Whether operations on `position` run as they come, and nothing traces or captures them."""
     if type(position) is not Tensor or torch.compiler.is_compiling():
         return False
     return not (position.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -186,6 +187,9 @@ class Tally(Stateful):
         vars(self)["num_evaluations"] += num_calls
 
     def note(self, position: Tensor, value: Tensor) -> None:
+        # On the CPU a look costs less than the bookkeeping.
+        if value.is_cpu and is_eager(value) and value.sum().item() < math.inf:
+            return
         faults = torch.stack([value.isnan(), value == math.inf])
         found, row = faults.max(1)
         points = self.fault_points

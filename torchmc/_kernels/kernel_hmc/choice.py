@@ -22,12 +22,13 @@ def choose(shares: Tensor, excess: Tensor) -> Tensor:
     return (usual[:, None] > shares).sum(1).masked_fill_(rescue < _rescue_chance(excess), WALK)
 
 
-def log_choice_ratio(shares: Tensor, kind: Tensor, excess: Tensor, proposed: Tensor) -> Tensor:
-    """The log chance of `kind` at the `proposed` excess, less that at the present one."""
-    rescue = _rescue_chance(torch.stack([excess, proposed]))
+def log_choice_ratio(shares: Tensor, kind: Tensor, excesses: Tensor) -> Tensor:
+    """The log chance of `kind` at the second of `excesses` `[2, C]`, less that at the first."""
+    rescue = _rescue_chance(excesses)
     # The usual chance of any other kind cancels.
-    chance = torch.where(kind == WALK, rescue + (1 - rescue) * shares[WALK], 1 - rescue)
-    return (chance[1] / chance[0]).log()
+    usual = 1 - rescue
+    before, after = rescue.addcmul(usual, shares[WALK]).where(kind == WALK, usual).unbind()
+    return (after / before).log()
 
 
 def _rescue_chance(excess: Tensor) -> Tensor:

@@ -14,11 +14,12 @@ from torchmc._kernels.kernel_hmc.choice import choose, log_choice_ratio
 from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.kernel_hmc.scouts import Scouts
-from torchmc._kernels.metropolis import Move, accept, metropolis
+from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.history import joint_position
 from torchmc._learn.shear import Shear
 from torchmc._state import Evaluate, Info, State, where_rows
 from torchmc._stateful import keys
+from torchmc._targets.density import is_eager
 from torchmc.surrogates._base import Surrogate
 
 
@@ -84,7 +85,7 @@ class Dynamics(AdaptiveMetropolis):
 
     def _walk(self, position: Tensor) -> Tensor:
         # Building a MultivariateNormal has torch import SymPy, which takes over a second.
-        return position + self.scale * torch.randn_like(position) @ self.scale_tril.T
+        return position + self.scale * torch.randn_like(position).mm(self.scale_tril.t())
 
     def _points(self, state: State) -> Tensor:
         """What the surrogate sees. In a Gibbs block, one learned here also sees the others."""
@@ -113,31 +114,12 @@ class Dynamics(AdaptiveMetropolis):
             scouts: Warm-up only: proposals that are made to learn from, and are never accepted.
         """
         momenta = draw(self.proposal(state))
-        position = self._points(state) if scouts is None else scouts.start
-        walked, dim = self._walk(state.position), state.position.shape[1]
-        both = torch.cat([position, torch.cat([walked, position[:, dim:]], 1)])
-        level, walked_level = self.surrogate._log_density(both).chunk(2)
-        excess = state.log_prob - level - self.held
-        kind, amount = choose(self.shares, excess)[:, None], torch.rand_like(momenta[:, 0, :1])
-        if scouts is not None:
-            kind = kind.masked_fill(scouts.near[:, None], SHORT)
-            momenta[:, -1] += scouts.push
-        power = 1 / (1 + self.warmth + (kind == HOT) * amount * (3 / math.sqrt(dim + 1)))
-        leap = self.leap * self.reach * torch.where(kind == SHORT, 0.1 + 0.3 * amount, 1.0)
-        # A move that is shortened on purpose, or thrown into a tail, must not jump back.
-        may_jump = ((kind != SHORT) & (amount < self.reach**2))[:, 0]
-        if scouts is not None:
-            may_jump &= ~scouts.sent
-        with self._unrecorded(position):
-            end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
-        if scouts is not None:
-            end = where_rows(scouts.placed, scouts.start, end)
-
-        kind, walks = kind[:, 0], kind[:, 0] == WALK
-        proposed = evaluate(where_rows(walks, walked, end[:, :dim].to(walked)), state.beta)
-        new_excess = proposed.log_prob - walked_level.where(walks, end_level) - self.held
-        log_correction = (power[:, 0] * (level - end_level)).masked_fill_(walks, 0.0)
-        log_correction += log_choice_ratio(self.shares, kind, excess, new_excess)
+        with self._unrecorded(momenta):
+            kind, end, walked, levels, log_correction = self._propose(state, momenta, scouts)
+        walks = kind == WALK
+        proposed = evaluate(where_rows(walks, walked, end), state.beta)
+        excesses = torch.stack([state.log_prob, proposed.log_prob]) - levels - self.held
+        log_correction = log_correction + log_choice_ratio(self.shares, kind, excesses)
         if scouts is not None:
             pushed = scouts.sent & ~walks
             kind, log_correction = (
@@ -147,9 +129,39 @@ class Dynamics(AdaptiveMetropolis):
         new, info = metropolis(state, Move(proposed, log_correction.to(walked)))
         return new, MixtureInfo(info.accepted, info.log_ratio, info.proposed, kind=kind)
 
+    def _propose(self, state: State, momenta: Tensor, scouts: Scouts | None) -> tuple[Tensor, ...]:
+        """Choose each chain's kind of move, and make both a journey and a step of the walk.
+
+        Returns:
+            The kinds; the ends of both; the surrogate `[2, C]` before and after the chosen one; and
+            its log proposal ratio.
+        """
+        position = self._points(state) if scouts is None else scouts.start
+        walked, dim = self._walk(state.position), state.position.shape[1]
+        both = torch.cat([position, torch.cat([walked, position[:, dim:]], 1)])
+        level, walked_level = self.surrogate._log_density(both).chunk(2)
+        kind = choose(self.shares, state.log_prob - level - self.held)
+        if scouts is not None:
+            kind = kind.masked_fill(scouts.near, SHORT)
+            momenta[:, -1] += scouts.push
+        amount, short, walks = torch.rand_like(level), kind == SHORT, kind == WALK
+        heat = self.warmth.add((kind == HOT) * amount, alpha=3 / math.sqrt(dim + 1))
+        power = (1 + heat).reciprocal()
+        leap = self.leap * self.reach * torch.where(short, 0.1 + 0.3 * amount, 1.0)
+        # A move that is shortened on purpose, or thrown into a tail, must not jump back.
+        may_jump = (amount < self.reach.square()) & ~short
+        if scouts is not None:
+            may_jump &= ~scouts.sent
+        end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
+        if scouts is not None:
+            end = where_rows(scouts.placed, scouts.start, end)
+        levels = torch.stack([level, walked_level.where(walks, end_level)])
+        log_correction = (power * (level - end_level)).masked_fill_(walks, 0.0)
+        return kind, end[:, :dim].to(walked), walked, levels, log_correction
+
     def _unrecorded(self, like: Tensor) -> AbstractContextManager[Any]:
         """Inference mode, which saves a fifth of a small operation, unless something traces."""
-        traced = type(like) is not Tensor or self._pieces[0] in vars(self)
+        traced = not is_eager(like) or self._pieces[0] in vars(self)
         return nullcontext() if traced or self.surrogate._uses_autograd else torch.inference_mode()
 
     def _travel(
@@ -172,24 +184,26 @@ class Dynamics(AdaptiveMetropolis):
             The end, and the surrogate there, which at `position` is `level`.
         """
         position = self.shear.straighten(position)
-        height = power[:, 0] * level
+        height, column = power * level, power[:, None]
         if self.jumps.useful:
-            opening, closing = self.jumps.offers(2, power, self._height)
-            position, height = self.jumps.step(position, height, power, may_jump, opening)
+            opening, closing = self.jumps.offers(2, column, self._height)
+            position, height = self.jumps.step(position, height, column, may_jump, opening)
         force = self._force(position)
-        for momentum in momenta.unbind(1):
-            # The occasional much smaller step lets a chain leave a place where the fit is stiff.
-            size = 1.3 * leap * torch.rand_like(leap) ** 0.3
+        luck = torch.rand_like(momenta[..., :1])
+        # The occasional much smaller step lets a chain leave a place where the fit is stiff.
+        sizes = 1.3 * leap[:, None, None] * luck**0.3
+        bars = torch.rand_like(luck[..., 0]).log_().sub_(momenta.square().sum(2), alpha=0.5)
+        for momentum, size, bar in zip(*(x.unbind(1) for x in (momenta, sizes, bars)), strict=True):
             end, last, end_force = self._integrate(
-                position, momentum, force, size, size * power, self.num_leaps
+                position, momentum, force, size, size * column, self.num_leaps
             )
-            end_height = power[:, 0] * self._height(end)
-            accepted = accept(end_height - height + _energy_released(momentum, last))
-            height, accepted = end_height.where(accepted, height), accepted[:, None]
+            end_height = power * self._height(end)
+            accepted = (end_height - height).sub_(last.square().sum(1), alpha=0.5) > bar
+            height, accepted = end_height.where(accepted, height), accepted.unsqueeze(1)
             position, force = end.where(accepted, position), end_force.where(accepted, force)
         if self.jumps.useful:
-            position, height = self.jumps.step(position, height, power, may_jump, closing)
-        return self.shear.bend(position), height / power[:, 0]
+            position, height = self.jumps.step(position, height, column, may_jump, closing)
+        return self.shear.bend(position), height / power
 
     def _integrate(
         self,

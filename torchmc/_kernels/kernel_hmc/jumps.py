@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._stateful import Stateful, keys
 
-# Two for each coordinate, within these bounds.
+# One for each orthant, within these bounds.
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 16
 # Student's t, with tails as heavy as the surrogate's own. It is even, for `_candidates`.
 _DEGREES = 4
@@ -33,7 +33,7 @@ class Offer(NamedTuple):
 
     Attributes:
         total: `[C]`, the log of the summed weights of all its candidates.
-        others: `[C]`, the same without the chosen one.
+        others: `[C]`, the share of that sum that lies on those not chosen.
     """
 
     end: Tensor
@@ -61,7 +61,7 @@ class Jumps(Stateful):
 
     @property
     def _num_candidates(self) -> int:
-        return min(max(2 * len(self.centre), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
+        return min(max(2 ** len(self.centre), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
 
     def fit(self, cloud: Tensor, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """Shape the candidates like `cloud`, and return the correlation that one jump leaves."""
@@ -78,7 +78,7 @@ class Jumps(Stateful):
         if not self.useful:
             return 1.0
         # Where candidates are scarcest, chains seldom arrive and seldom leave.
-        weights = height(cloud) - _log_student((cloud - self.centre) @ self.inverse.T)
+        weights = _weights(height(cloud), linear(cloud - self.centre, self.inverse))
         scarcest = cloud[weights.topk(math.ceil(_TAIL_SHARE * len(cloud))).indices]
         return max(1 / self._num_candidates, self._stay(scarcest, height))
 
@@ -86,30 +86,34 @@ class Jumps(Stateful):
         """The chance that a jump from one of `starts` is refused."""
         power = torch.ones_like(starts[:, :1])
         [offer] = self.offers(1, power, height)
-        log_ratio = self._log_ratio(starts, height(starts), power, offer)
-        return 1 - log_ratio.clamp(max=0).exp().nan_to_num(0.0).mean().item()
+        odds = self._odds(starts, height(starts), power, offer)
+        return 1 - odds.reciprocal().clamp(max=1).nan_to_num(0.0).mean().item()
 
     def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
-        white = _candidates((count, len(power), self._num_candidates), self.centre)
-        points = (white @ self.root.T).mul_(power.rsqrt()[:, None]).add_(self.centre)
+        white = _candidates((count, power.shape[0], self._num_candidates), self.centre)
+        points = self.centre.addcmul(linear(white, self.root), power.rsqrt().unsqueeze(1))
         levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
-        weights = (levels - _log_student(white)).nan_to_num(-math.inf, -math.inf, -math.inf)
-        chosen = (weights - torch.rand_like(weights).log_().neg_().log_()).argmax(2, keepdim=True)
-        ends = points.take_along_dim(chosen[..., None], 2)[:, :, 0]
-        sums = torch.stack([weights, weights.scatter(2, chosen, -math.inf)]).logsumexp(3)
-        return list(map(Offer, ends, levels.gather(2, chosen)[..., 0], *sums))
+        weights = _weights(levels, white).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        shares = weights.softmax(2)
+        chosen = (shares / torch.rand_like(shares).log_()).argmin(2, keepdim=True)
+        ends = points.gather(2, chosen.unsqueeze(3).expand(-1, -1, -1, points.shape[3])).squeeze(2)
+        level, weight, share = (x.gather(2, chosen).squeeze(2) for x in (levels, weights, shares))
+        parts = ends, level, weight - share.log(), 1 - share
+        return list(map(Offer, *[part.unbind() for part in parts]))
 
     def step(
         self, position: Tensor, level: Tensor, power: Tensor, allowed: Tensor, offer: Offer
     ) -> tuple[Tensor, Tensor]:
         """Move the `allowed` chains, whose log density is now `level`. An offer serves once."""
-        moved = accept(self._log_ratio(position, level, power, offer)) & allowed
-        return offer.end.where(moved[:, None], position), offer.level.where(moved, level)
+        odds = self._odds(position, level, power, offer)
+        moved = (torch.rand_like(odds) * odds < 1) & allowed
+        return offer.end.where(moved.unsqueeze(1), position), offer.level.where(moved, level)
 
-    def _log_ratio(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
-        own = level - _log_student((position - self.centre) @ self.inverse.T * power.sqrt())
-        return offer.total - offer.others.logaddexp(own)
+    def _odds(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
+        """The reciprocal of the Metropolis ratio."""
+        own = _weights(level, linear(position - self.centre, self.inverse) * power.sqrt())
+        return (own - offer.total).exp_() + offer.others
 
 
 def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -120,5 +124,7 @@ def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:
     return normal * logs.mean(0).neg_().rsqrt_()
 
 
-def _log_student(white: Tensor) -> Tensor:
-    return (white.square().sum(-1) / _DEGREES).log1p() * (-(_DEGREES + white.shape[-1]) / 2)
+def _weights(levels: Tensor, white: Tensor) -> Tensor:
+    """`levels` less the log density of the candidates at `white`, up to a constant."""
+    spreads = ((white * white).sum(-1) + _DEGREES).log_()
+    return levels.add(spreads, alpha=(_DEGREES + white.shape[-1]) / 2)

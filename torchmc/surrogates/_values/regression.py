@@ -31,7 +31,7 @@ _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
 # Training takes seconds. It is tried only on an error above this many nats, beyond any noise,
 _WORTH_TRAINING = 0.08
-# or on a smaller one once there are so many points that the run must be a long one,
+# or on a smaller one once there are so many points that the run must be a long one, and none is in use,
 _WORTH_REFINING, _MANY_POINTS = 0.02, 1200
 # and where it has failed, not again until there are this many times as many points. The same goes
 # for the search among kernels, once there are enough points to make that slow.
@@ -148,14 +148,15 @@ class ValueRegression(Surrogate):
         kinds = [kind for kind in possible if kind in self._active]
         noise = self._noise if self._noise < math.inf else 0.0
         spared, due = bool(kinds) and not noise, count >= _RETRY_GROWTH * self._trained_on
+        if kinds:
+            due &= self.error > _WORTH_TRAINING + self._noise
         resting = self._barren_on <= count < _RETRY_GROWTH * self._barren_on
         selection = self._selection(cloud, 0 if spared or resting else self.max_centers)
         model = selection.quadratic() if spared and not due else selection.run(noise)
         if selection.barren and count >= FEWEST_POINTS and not noise:
             self._barren_on = count
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
-        wanting = (self.error if kinds else model.error) > tolerable + self._noise
-        if wanting and possible and due:
+        if due and possible and (kinds or model.error > tolerable + self._noise):
             kinds, self._trained_on = possible, count
         if kinds:
             starts = {

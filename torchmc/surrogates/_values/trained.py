@@ -18,8 +18,6 @@ _HOLD_ONE_IN = 10
 FEWEST_POINTS = 800
 # Points per coefficient of the quadratic, below which a kind of term only learns them by heart.
 _POINTS_PER_COEFFICIENT = {RIDGES: 4, NEURAL: 14}
-# A term that leaves this share of the quadratic's error has the right form, and spares the next.
-_RIGHT_FORM = 0.15
 
 
 def trainable(cloud: Cloud) -> list[str]:
@@ -60,6 +58,4 @@ def best_trained(
         model = try_term(cloud, base, term)
         if (found := error(model)) < least:
             best, least = Model(model.terms, model.solution._replace(error=found)), found
-            if found < _RIGHT_FORM * base.regression.solve().error:
-                break
     return best
