@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmc._kernels.base import Phase
 from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
-from torchmc._kernels.kernel_hmc.rehearsal import tune_trajectories
+from torchmc._kernels.kernel_hmc.rehearsal import surrogate_draws, tune_trajectories
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
 from torchmc._kernels.kernel_hmc.scouts import Scouts, send_scouts
 from torchmc._kernels.walk import WalkAdapter
@@ -250,7 +250,11 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         return part * lost < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
-        self._rehearse(kernel, self.learner.advance(state, self.bias, final=final))
+        cloud = self.learner.advance(state, self.bias, final=final)
+        self._rehearse(kernel, cloud)
+        trusted = final and self.scores.miss(self.bias) < _COSTLY_MISS
+        if trusted and cloud is not None and len(kernel.shear.across):
+            self._rehearse(kernel, surrogate_draws(kernel, cloud))
         self.on_trial = final
         if final:
             self.scores.begin_trial()

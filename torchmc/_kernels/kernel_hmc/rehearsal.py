@@ -18,6 +18,8 @@ _WASTED = 0.15
 # A correlation this small cannot be told from none.
 _FORGOTTEN = 0.1
 _MAX_MISS_TO_JUMP = 0.5
+# A few hundred evaluations leave a shear's arms some sds off. Draws from the surrogate are free.
+_NUM_WALKERS, _NUM_DRAWS_EACH, _SEGMENTS_PER_DRAW = 1000, 2, 3
 
 
 def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
@@ -42,6 +44,22 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
         goal /= kernel.jumps.fit(cloud, starts, kernel._height) ** 2
     needed = math.ceil(math.log(goal) / math.log(memory))
     kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
+
+
+def surrogate_draws(kernel: Dynamics, cloud: Tensor) -> Tensor:
+    """Points of the surrogate's own density, from short journeys that begin in `cloud`."""
+    position = cloud[torch.randint(len(cloud), (_NUM_WALKERS,), device=cloud.device)]
+    level, draws = kernel.surrogate._log_density(position), []
+    ones, useful = torch.ones_like(level), kernel.jumps.useful
+    kernel.jumps.useful = False  # their candidates would take longer than all the rest
+    for _ in range(_NUM_DRAWS_EACH):
+        momenta = position.new_empty(len(ones), _SEGMENTS_PER_DRAW, cloud.shape[1]).normal_()
+        position, level = kernel._travel(
+            position, level, momenta, kernel.leap * ones, ones, ones < 0
+        )
+        draws.append(position)
+    kernel.jumps.useful = useful
+    return torch.cat(draws)
 
 
 def _mass_root(kernel: Dynamics, cloud: Tensor, dim: int) -> Tensor:

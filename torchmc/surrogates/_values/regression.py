@@ -31,7 +31,7 @@ _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
 # Training takes seconds. It is tried only on an error above this many nats, beyond any noise,
 _WORTH_TRAINING = 0.08
-# or on a smaller one once there are so many points that the run must be a long one, and none is in use,
+# or, with no trained term yet, on a smaller one once so many points show the run to be long,
 _WORTH_REFINING, _MANY_POINTS = 0.02, 1200
 # and where it has failed, not again until there are this many times as many points. The same goes
 # for the search among kernels, once there are enough points to make that slow.

@@ -29,7 +29,7 @@ _DEAD = 0.01
 
 
 class Ridges(Bends):
-    """Bends along directions that were learned: first the `num_units` trained ones, then splines."""
+    """Bends along directions that were learned: first `num_units` trained ones, then splines."""
 
     _keys = keys("num_units")
     num_units: int

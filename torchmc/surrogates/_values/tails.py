@@ -20,9 +20,14 @@ _BEHIND = 0.5
 _PENALTY = 0.1
 # This share of the points lie past each end.
 _OUTER = 0.001
-# A fit that is too high only draws more points, so it eases off earlier: by this many sds, times the
-# root of its margin.
+# A bend that is not found behind each of this many outermost points is a wall, and not the fit's.
+_NUM_PROBES = 8
+# A fit that is too high only draws more points, so it eases off earlier: by this many sds, times
+# the root of its margin.
 _HEAD_START = 1.5
+# That takes at most this share of the slope at the end, times the margin: half, in a last fit. One
+# that levelled off would trap a chain.
+_EASING = 3.3
 
 
 class Tails(Stateful):
@@ -48,17 +53,25 @@ class Tails(Stateful):
             margin: The larger, the more the fit is to err on the high side.
         """
         directions = torch.cat([axes, -axes], 1)
-        ends = (seen @ directions).topk(math.ceil(_OUTER * len(seen)), 0).values[-1]
-        behind, at, ahead = (height((directions * (ends + t)).T) for t in (-_BEHIND, 0, _REACH))
+        places, rank = seen @ directions, math.ceil(_OUTER * len(seen))
+        ends, outermost = places.topk(rank, 0).values[-1], places.topk(_NUM_PROBES, 0)
+        probes = seen[outermost.indices] + (ends - outermost.values)[..., None] * directions.T
+        behind, at, ahead = (
+            height((probes + t * directions.T).flatten(0, 1)).view(_NUM_PROBES, -1)
+            for t in (-_BEHIND, 0, _REACH)
+        )
         falls = (behind - at) / _BEHIND
-        bends = 2 * ((at - ahead) / _REACH - falls) / (_BEHIND + _REACH)
+        bends = (2 * ((at - ahead) / _REACH - falls) / (_BEHIND + _REACH)).amin(0)
         # A side that falls faster than a normal density has no tail to speak of.
+        falls = falls.mean(0)
         heavy = falls < ends
-        directions, ends, bends = directions[:, heavy], ends[heavy], bends[heavy]
+        directions, ends, falls, bends = (x[..., heavy] for x in (directions, ends, falls, bends))
         overlaps = (directions.T @ directions).relu().square()
         overlaps.diagonal().add_(_PENALTY)
         self.curvatures = (1 + _PENALTY) * torch.linalg.solve(overlaps, bends).relu()
-        self.directions, self.offsets = directions, _HEAD_START * math.sqrt(margin) - ends
+        early = (_EASING * margin * falls / self.curvatures).nan_to_num(0.0)
+        self.offsets = early.clamp(0, _HEAD_START * math.sqrt(margin)) - ends
+        self.directions = directions
         self.back = (directions * self.curvatures).T.contiguous()
 
     def value(self, points: Tensor) -> Tensor:
