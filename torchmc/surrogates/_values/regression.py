@@ -183,8 +183,9 @@ class ValueRegression(Surrogate):
         self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
-        # The true form holds well beyond the points.
-        margin = 5.0 if model.error < _EXACT else min(2.0, margin + 0.01 / model.error)
+        # An accurate fit holds beyond the points, until its error has grown as a quartic's may.
+        error = max(model.error, _EXACT / 10)
+        margin += min(0.01 / error, 0.5 * error**-0.25)
         seen = cloud.within(2)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
