@@ -277,6 +277,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="*", help=f"any of {', '.join(known)}")
     parser.add_argument("--seeds", type=int, default=9, help="report the median of this many")
+    parser.add_argument("--budget", type=int, help="evaluations per run, if not the problem's own")
     parser.add_argument("--quick", action="store_true", help="small budgets, and no peers")
     options = parser.parse_args()
     if unknown := set(options.problems) - set(known):
@@ -288,7 +289,8 @@ def main():
     print("| Problem | D | torchmc | emcee | pints | Per evaluation | Per second | Wrong runs |")
     print("|---|---|---|---|---|---|---|---|")
     for name in options.problems or (["garch", "trend"] if options.quick else PROBLEMS):
-        problem = replace(known[name](), **({"budget": 600} if options.quick else {}))
+        problem = known[name]()
+        problem.budget = options.budget or (600 if options.quick else problem.budget)
         cells = row(problem, samplers, range(1 if options.quick else options.seeds))
         print("|", " | ".join(map(str, [name, *cells])), "|", flush=True)
 

@@ -9,6 +9,7 @@ from scipy import stats
 
 import torchmc as mc
 from torchmc._kernels import kernel_hmc
+from torchmc._kernels.kernel_hmc.rehearsal import surrogate_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")
 
@@ -63,7 +64,9 @@ def run(function, init, kernel=None, budget=8000):
 
 def worst_z(uniforms):
     below = (torch.as_tensor(uniforms)[..., None] < LEVELS).double()
-    return ((below.mean((0, 1)) - LEVELS).abs() / mc.diagnostics.mcse(below)).max()
+    # A share's variance is that at its true level: its own is too small where it came out low.
+    errors = mc.diagnostics.mcse(below) * (LEVELS * (1 - LEVELS) / below.var((0, 1))).sqrt()
+    return ((below.mean((0, 1)) - LEVELS).abs() / errors).max()
 
 
 def efficiency(chains):
@@ -110,7 +113,7 @@ def test_that_check_fails_without_the_surrogates_ratio(monkeypatch):
 
     def uncorrected(kernel, position, level, *rest):
         end, end_level = travel(kernel, position, level, *rest)
-        return end, end_level if len(position) < 1000 else level  # tuning is left intact
+        return end, end_level if len(position) < 2000 else level  # tuning is left intact
 
     monkeypatch.setattr(kernel_hmc.KernelHMC, "_travel", uncorrected)
     assert drift_under_a_wrong_surrogate() > Z
@@ -187,3 +190,21 @@ def test_warm_up_runs_on_while_the_chains_are_still_climbing():
 
     kept = run(rising, [0.0] * 3, budget=4800).samples[..., 0].numel()
     assert 2400 - 16 <= kept < 3400
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_exact_fit_reaches_along_both_arms_of_a_tight_banana(seed):
+    banana = mc.toys.Banana(8, twist=0.3).double()
+    target = mc.BlackBox(lambda x: banana(torch.from_numpy(x)).numpy(), vectorized=True)
+    options = {"max_evaluations": 20_000, "num_samples": 1, "seed": seed, "progress": False}
+    kernel = mc.sample(target, init=[0.0] * 8, **options).kernel
+    draws = banana.sample(4000)
+    errors = banana(draws) - kernel.surrogate(draws)
+    assert ((errors - errors.median()).abs() > 1).double().mean() < 0.002
+
+
+def test_draws_from_the_surrogate_forget_a_narrow_cloud():
+    kernel = run(gaussian, [1.0] * 5, budget=2000).kernel
+    squares = surrogate_draws(kernel, torch.randn(50, 5).double() / 10)[-1000:].square().mean(1)
+    assert abs(squares.mean() - 1) < Z * squares.std() / math.sqrt(len(squares))
+    assert kernel.jumps.useful

@@ -8,6 +8,7 @@ import torch
 import torchmc as mc
 from torchmc._kernels import metropolis as rule
 from torchmc._kernels.kernel_hmc import dynamics
+from torchmc._kernels.kernel_hmc.scoreboard import FULL, Scoreboard
 from torchmc._state import THRESHOLD
 
 Z = 4.0
@@ -91,3 +92,13 @@ def test_a_carried_threshold_keeps_the_target_and_shortens_stays():
 
     assert abs(z_of_the_gap(lambda moved: moved.mean(1))) < Z
     assert z_of_the_gap(lambda moved: (moved.unfold(1, 4, 1).sum(2) == 0).double().mean(1)) > Z
+
+
+def test_the_latest_miss_gives_little_weight_to_earlier_fits():
+    scores, kinds, ones = Scoreboard(torch.device("cpu")), torch.full((400,), FULL), torch.ones(400)
+    scores.add(kinds, 0.5 * ones, ones)
+    scores.begin_trial()
+    assert scores.miss(0.0, latest=True) == pytest.approx(0.5)
+    scores.add(kinds, ones, ones)
+    assert scores.miss(0.0) == pytest.approx(0.25)
+    assert scores.miss(0.0, latest=True) < 0.05

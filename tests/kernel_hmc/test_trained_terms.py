@@ -5,10 +5,16 @@ import functools
 
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc.surrogates import ValueRegression
 from torchmc.surrogates._values import ridges
+from torchmc.surrogates._values.cloud import Cloud
+from torchmc.surrogates._values.selection import Selection
+from torchmc.surrogates._values.tails import Tails
+from torchmc.surrogates._values.trained import held_out
+from torchmc.surrogates._values.turning import distinct_axes, turned
 
 
 def normal(*shape):
@@ -17,8 +23,8 @@ def normal(*shape):
 
 def rotated_skew(x):
     square = torch.randn(10, 10, generator=torch.Generator().manual_seed(1), dtype=x.dtype)
-    turned = x @ torch.linalg.qr(square).Q
-    return (turned - turned.exp()).sum(1)
+    along = x @ torch.linalg.qr(square).Q
+    return (along - along.exp()).sum(1)
 
 
 def shared_scale(x):
@@ -104,3 +110,31 @@ def test_exponential_tails_are_not_bent_down_beyond_the_points():
     far = torch.cat([torch.zeros_like(turn[:1]), -4.5 * turn.T])
     shortfalls = log_density(far) - surrogate(far)
     assert (shortfalls - shortfalls[0]).max() < HELD
+
+
+def test_turning_finds_the_ridges_from_directions_that_are_well_off():
+    turn = torch.linalg.qr(normal(8, 8)).Q
+    points = torch.distributions.Gamma(2.0, 1.0).sample((700, 8)).double().log() @ turn.T
+    values = (2 * points @ turn - (points @ turn).exp()).sum(1)
+    cloud = Cloud.of(points, values, values.median().item())
+    truth = normalize(torch.linalg.solve(cloud.whitening, turn), dim=0)
+    start = normalize(truth + 0.12 * normal(8, 8), dim=0)
+    quadratic = Selection(cloud, torch.eye(8), 1.0, 0, 0).plain.regression.basis
+    found = turned(start, cloud, held_out(points[cloud.kept]), quadratic)
+    assert (truth.T @ start).diagonal().min() < 0.97
+    assert (truth.T @ found).abs().amax(1).min() > 0.999
+
+
+def test_parallel_units_give_one_axis_whatever_their_signs():
+    directions = torch.tensor([[3.0, 0.0, -1.0], [0.0, 2.0, 0.1]], dtype=torch.float64)
+    torch.testing.assert_close(distinct_axes(directions), torch.eye(2).double(), atol=0.02, rtol=0)
+
+
+def test_tails_do_not_level_a_wall_that_only_some_of_the_points_meet():
+    def height(x):
+        return -x[:, 0].abs() - x[:, 1].square() / 2 - 5 * (x.sum(1) - 5).relu().square()
+
+    seen, tails = normal(1000, 2), Tails()
+    seen[:8] = torch.stack([torch.full((8,), 4.0), torch.linspace(-3, 0.5, 8)], 1)
+    tails.fit(torch.eye(2).double()[:, :1], height, seen, margin=0.15)
+    assert tails.value(torch.tensor([[6.5, -2.0]]).double()) < 0.1

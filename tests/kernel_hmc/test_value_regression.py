@@ -9,6 +9,7 @@ import torch
 
 import torchmc as mc
 from torchmc.surrogates import ValueRegression
+from torchmc.surrogates._values.selection import Selection
 
 
 def normal(*shape):
@@ -123,3 +124,37 @@ def test_a_fit_survives_its_state_dict():
 def test_bad_values_are_refused(values, message):
     with pytest.raises(ValueError, match=message):
         ValueRegression().fit([[0.0], [1.0], [2.0]], values)
+
+
+def test_an_exact_fit_stands_until_a_value_contradicts_it(monkeypatch):
+    points = torch.randn(300, 4, dtype=torch.float64)
+    values = -0.5 * points.square().sum(1)
+    surrogate, searches = ValueRegression().refit(points[:100], values[:100]), []
+    choose = surrogate._choose
+    monkeypatch.setattr(surrogate, "_choose", lambda *args: searches.append(1) or choose(*args))
+    surrogate.refit(points, values)
+    assert not searches
+    surrogate.refit(points, values - 0.1 * (points[:, 0] - 1).relu())
+    assert searches
+
+
+def test_an_exact_fit_follows_points_that_near_the_end_of_its_reach():
+    points = torch.randn(100, 2, dtype=torch.float64)
+    surrogate = ValueRegression().refit(points / 100, -0.5 * (points / 100).square().sum(1))
+    surrogate.refit(points / 10, -0.5 * (points / 10).square().sum(1))
+    torch.testing.assert_close(surrogate.gradient(points), -points, atol=1e-4, rtol=0)
+
+
+def test_a_barren_search_among_kernels_rests_until_the_points_have_nearly_doubled(monkeypatch):
+    points = torch.randn(1700, 3, dtype=torch.float64)
+    values = -0.5 * points.square().sum(1) + 0.05 * torch.randn(1700)
+    surrogate, sizes, search = ValueRegression(), [], Selection._search_kernels
+
+    def counted(selection, *args):
+        sizes.append(len(selection.cloud.points))
+        return search(selection, *args)
+
+    monkeypatch.setattr(Selection, "_search_kernels", counted)
+    for count in 600, 700, 900, 1100, 1700:
+        surrogate.refit(points[:count], values[:count])
+    assert sizes == [600, 700, 900, 1700]

@@ -206,7 +206,9 @@ class Learner(Stateful):
 
     def ends_short(self, beta: Tensor) -> bool:
         """Whether the mass seems to go on beyond the outermost evaluations."""
-        if self.exact or not self.on_values:
+        # An exact fit knows that itself, unless a ridge bends out of its reach as the cloud grows.
+        known = self.exact and (self.settled > 0 or self.surrogate._is_quadratic)
+        if known or not self.on_values:
             return False
         points, values, void = self._typical(beta)
         return len(points) >= FEWEST_POINTS and has_open_end(points, self.level - values, void)

@@ -157,6 +157,11 @@ class Surrogate(Stateful):
         """Whether the fit is of a kind that many more points would clearly improve."""
         return False
 
+    @property
+    def _is_quadratic(self) -> bool:
+        """Whether the fit is known to be a normal density, within its reach."""
+        return False
+
     def _cost(self) -> float:
         """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""
         return 2.0

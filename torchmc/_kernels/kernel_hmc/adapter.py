@@ -133,7 +133,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
             learner.test(state.beta[0], self.bias)
-            enough = learner.exact or self._has_learned_enough(state, planned, phase.doubled)
+            known = learner.exact and not learner.ends_short(state.beta[0])
+            enough = known or self._has_learned_enough(state, planned, phase.doubled)
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
 
     def _fails_trial(self, kernel: Dynamics, state: State) -> bool:

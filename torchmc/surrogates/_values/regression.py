@@ -208,6 +208,10 @@ class ValueRegression(Surrogate):
     def _learns_fast(self) -> bool:
         return bool({RIDGES, NEURAL} & set(self._active))
 
+    @property
+    def _is_quadratic(self) -> bool:
+        return not self._active
+
     def _cost(self) -> float:
         return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)
 
