@@ -94,11 +94,16 @@ class KernelHMC(Dynamics):
         return 30 + 7 * dim
 
     def _suggest_chains(self, dim: int, max_evaluations: int | None) -> int:
+        if max_evaluations is None:
+            return 8
         # Chains share the fit and the time per leapfrog step, so more are better until they
-        # become too short to judge.
-        # An emulator needs few steps to learn, and makes slow ones.
-        shortest = 150 if self._may_emulate else 600
-        return 8 if max_evaluations is None else max(4, min(32, max_evaluations // shortest))
+        # become too short to judge, or spend too much on the first steps of warm-up.
+        shortest, most = 600, 32
+        if self._may_emulate:  # it needs few steps to learn, and makes slow ones
+            shortest = 150
+        elif dim <= 3 and not self._noisy:  # those steps are few, and one jump forgets the start
+            shortest, most = 400, 48
+        return max(4, min(most, max_evaluations // shortest))
 
     def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
         needed = int(1.5 * quadratic_size(dim)) + 30 * dim + 500
