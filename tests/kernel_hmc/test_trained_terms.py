@@ -130,11 +130,10 @@ def test_parallel_units_give_one_axis_whatever_their_signs():
     torch.testing.assert_close(distinct_axes(directions), torch.eye(2).double(), atol=0.02, rtol=0)
 
 
-def test_tails_do_not_level_a_wall_that_only_some_of_the_points_meet():
+def test_a_tail_keeps_falling_where_the_fit_would_level_off_or_rise():
     def height(x):
-        return -x[:, 0].abs() - x[:, 1].square() / 2 - 5 * (x.sum(1) - 5).relu().square()
+        return (x[:, 0].abs() - 2).square() / 2 - x[:, 1].square() / 2
 
-    seen, tails = normal(1000, 2), Tails()
-    seen[:8] = torch.stack([torch.full((8,), 4.0), torch.linspace(-3, 0.5, 8)], 1)
-    tails.fit(torch.eye(2).double()[:, :1], height, seen, margin=0.15)
-    assert tails.value(torch.tensor([[6.5, -2.0]]).double()) < 0.1
+    tails, points = Tails(), torch.tensor([[4.0, 0], [8.0, 0], [16.0, 0]]).double()
+    tails.fit(torch.eye(2).double()[:, :1], height, normal(1000, 2), margin=0.15)
+    assert (tails.value(height, points).diff() < -1).all()

@@ -187,8 +187,8 @@ class Tally(Stateful):
         vars(self)["num_evaluations"] += num_calls
 
     def note(self, position: Tensor, value: Tensor) -> None:
-        # On the CPU a look costs less than the bookkeeping.
-        if value.is_cpu and is_eager(value) and value.sum().item() < math.inf:
+        # On the CPU a look costs less than the bookkeeping. `Reductions` would note a plain sum.
+        if value.is_cpu and is_eager(value) and value.unsqueeze(0).sum(1).item() < math.inf:
             return
         faults = torch.stack([value.isnan(), value == math.inf])
         found, row = faults.max(1)

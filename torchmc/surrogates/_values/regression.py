@@ -183,15 +183,16 @@ class ValueRegression(Surrogate):
         self._bending, self._width, self._rank = selection.bending, selection.width, selection.rank
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
+        seen = cloud.within(2)
+        if RIDGES in terms:
+            self._tails.fit(self._terms[RIDGES].axes(), self._sum_of_terms, seen, margin)
+
         # An accurate fit holds beyond the points, until its error has grown as a quartic's may.
         error = max(model.error, _EXACT / 10)
         margin += min(0.01 / error, 0.5 * error**-0.25)
-        seen = cloud.within(2)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
 
-        if RIDGES in terms:
-            self._tails.fit(self._terms[RIDGES].axes(), self._sum_of_terms, seen, margin)
         self._walled = False
         void = cloud.void[self._log_density(cloud.void) > -2 * cloud.unit]
         self._walls.fit(cloud.within(3), (void - cloud.centre) @ cloud.whitening, cloud.axes)
@@ -221,24 +222,26 @@ class ValueRegression(Surrogate):
             total = total + self._terms[name].value(white)
         return total
 
+    def _slope_of_terms(self, white: Tensor) -> Tensor:
+        terms = self._terms
+        total = terms["Quadratic"].gradient(white)
+        for name in self._active:
+            total = terms[name].add_gradient(total, white)
+        return total
+
     def _log_density(self, points: Tensor) -> Tensor:
         white = (points - self._centre).mm(self._whitening)
-        inside = white.clamp(self._low, self._high)
+        inside, height = white.clamp(self._low, self._high), self._sum_of_terms
+        total = self._tails.value(height, inside) if RIDGES in self._active else height(inside)
         beyond = (white / inside).masked_fill(white == inside, 1).log().sum(1)
-        total = self._sum_of_terms(inside).sub(beyond, alpha=_TAIL_POWER)
-        if RIDGES in self._active:
-            total = total + self._tails.value(inside)
+        total = total.sub(beyond, alpha=_TAIL_POWER)
         return total + self._walls.value(white) if self._walled else total
 
     def _gradient(self, points: Tensor) -> Tensor:
-        terms, whitening = self._terms, self._whitening
+        whitening = self._whitening
         white = (points - self._centre).mm(whitening)
-        inside = white.clamp(self._low, self._high)
-        total = terms["Quadratic"].gradient(inside)
-        for name in self._active:
-            total = terms[name].add_gradient(total, inside)
-        if RIDGES in self._active:
-            total = self._tails.add_gradient(total, inside)
+        inside, slope = white.clamp(self._low, self._high), self._slope_of_terms
+        total = self._tails.gradient(slope, inside) if RIDGES in self._active else slope(inside)
         total = total.where(white == inside, white.reciprocal().mul_(-_TAIL_POWER))
         if self._walled:
             total = self._walls.add_gradient(total, white)

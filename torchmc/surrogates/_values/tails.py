@@ -12,73 +12,66 @@ from torch import Tensor
 
 from torchmc._stateful import Stateful, keys
 
-# The curvature is taken back over this many sds, and not further, where nothing is known.
-_REACH = 2.5
-# The slope at an end is measured over this many sds.
-_BEHIND = 0.5
-# Directions that nearly agree share their curvature under this penalty.
-_PENALTY = 0.1
 # This share of the points lie past each end.
 _OUTER = 0.001
-# A bend that is not found behind each of this many outermost points is a wall, and not the fit's.
-_NUM_PROBES = 8
-# A fit that is too high only draws more points, so it eases off earlier: by this many sds, times
-# the root of its margin.
+# A fit that is too high only draws more points, so the line begins earlier: by this many sds, times
+# the root of the fit's margin.
 _HEAD_START = 1.5
-# That takes at most this share of the slope at the end, times the margin: half, in a last fit. One
-# that levelled off would trap a chain.
-_EASING = 3.3
+# Its slope is measured over this many sds, behind so many of the outermost points.
+_BEHIND, _NUM_PROBES = 0.5, 8
+# It falls by only this share of that, to err on the high side, but by at least these nats per sd:
+# a line that is nearly level would trap a chain.
+_SHARE_OF_FALL, _LEAST_FALL = 0.75, 0.5
+# Directions that agree to a larger cosine would both pull a point back, too far; the first stays.
+_MOST_OVERLAP = 0.6
 
 
 class Tails(Stateful):
-    """`curvatures / 2` times the square of how far a point lies past the end of each direction."""
+    """Pulls points back to the end of each of `directions`, and charges `falls` for the way."""
 
-    _keys = keys("directions offsets curvatures back")
+    _keys = keys("directions offsets falls")
     directions: Tensor
     offsets: Tensor
-    curvatures: Tensor
-    back: Tensor
+    falls: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         empty = torch.empty(0, dtype=torch.float64)
-        self._keep(directions=empty, offsets=empty, curvatures=empty, back=empty)
+        self._keep(directions=empty, offsets=empty, falls=empty)
 
     def fit(
         self, axes: Tensor, height: Callable[[Tensor], Tensor], seen: Tensor, margin: float
     ) -> None:
-        """Undo the bend of `height` past the points `seen`, along unit `axes` `[D, K]`.
+        """Continue `height` past the points `seen`, both ways along unit `axes` `[D, K]`.
 
         Args:
             margin: The larger, the more the fit is to err on the high side.
         """
         directions = torch.cat([axes, -axes], 1)
         places, rank = seen @ directions, math.ceil(_OUTER * len(seen))
-        ends, outermost = places.topk(rank, 0).values[-1], places.topk(_NUM_PROBES, 0)
+        edges = places.topk(rank, 0).values[-1]
+        ends = edges - _HEAD_START * math.sqrt(margin)
+        outermost = places.topk(_NUM_PROBES, 0)
         probes = seen[outermost.indices] + (ends - outermost.values)[..., None] * directions.T
-        behind, at, ahead = (
-            height((probes + t * directions.T).flatten(0, 1)).view(_NUM_PROBES, -1)
-            for t in (-_BEHIND, 0, _REACH)
-        )
-        falls = (behind - at) / _BEHIND
-        bends = (2 * ((at - ahead) / _REACH - falls) / (_BEHIND + _REACH)).amin(0)
+        behind, at = (height(x.flatten(0, 1)) for x in (probes - _BEHIND * directions.T, probes))
+        falls = (behind - at).view(_NUM_PROBES, -1).mean(0) / _BEHIND
         # A side that falls faster than a normal density has no tail to speak of.
-        falls = falls.mean(0)
-        heavy = falls < ends
-        directions, ends, falls, bends = (x[..., heavy] for x in (directions, ends, falls, bends))
-        overlaps = (directions.T @ directions).relu().square()
-        overlaps.diagonal().add_(_PENALTY)
-        self.curvatures = (1 + _PENALTY) * torch.linalg.solve(overlaps, bends).relu()
-        early = (_EASING * margin * falls / self.curvatures).nan_to_num(0.0)
-        self.offsets = early.clamp(0, _HEAD_START * math.sqrt(margin)) - ends
-        self.directions = directions
-        self.back = (directions * self.curvatures).T.contiguous()
+        heavy = falls < edges
+        overlaps = directions.T @ directions * heavy[:, None]
+        heavy &= overlaps.triu(1).amax(0) < _MOST_OVERLAP
+        self.directions, self.offsets = directions[:, heavy], -ends[heavy]
+        self.falls = (_SHARE_OF_FALL * falls[heavy]).clamp(min=_LEAST_FALL)
 
-    def value(self, points: Tensor) -> Tensor:
-        past = torch.addmm(self.offsets, points, self.directions)
-        near = past.clamp(0, _REACH)
-        return (near * past.sub(near, alpha=0.5)) @ self.curvatures
+    def _pulled(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        past = torch.addmm(self.offsets, points, self.directions).relu()
+        return points.addmm(past, self.directions.t(), alpha=-1), past
 
-    def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
-        past = torch.addmm(self.offsets, points, self.directions)
-        return total.addmm_(past.clamp_(0, _REACH), self.back)
+    def value(self, height: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        pulled, past = self._pulled(points)
+        return height(pulled).addmv(past, self.falls, alpha=-1)
+
+    def gradient(self, slope: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        pulled, past = self._pulled(points)
+        total, directions = slope(pulled), self.directions
+        change = torch.addmm(self.falls, total, directions).mul_(past.sign())
+        return total.addmm_(change, directions.t(), alpha=-1)
