@@ -207,4 +207,3 @@ def test_draws_from_the_surrogate_forget_a_narrow_cloud():
     kernel = run(gaussian, [1.0] * 5, budget=2000).kernel
     squares = surrogate_draws(kernel, torch.randn(50, 5).double() / 10)[-1000:].square().mean(1)
     assert abs(squares.mean() - 1) < Z * squares.std() / math.sqrt(len(squares))
-    assert kernel.jumps.useful

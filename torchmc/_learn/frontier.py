@@ -17,7 +17,7 @@ _REACHES = 0.2, 1.5
 _LEAST_FALL = 2.5
 # In many dimensions chance hides that fall, so an end this many sds out needs none.
 _FAR = 2.8
-FEWEST_POINTS = 2 * _BEHIND
+FEWEST_FOR_ENDS = 2 * _BEHIND
 
 
 def trend(places: Tensor, points: Tensor, weights: Tensor, wanted: Tensor, degree: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc._learn.crowd import beyond_crowd
-from torchmc._learn.frontier import FEWEST_POINTS, beyond_frontier, has_open_end
+from torchmc._learn.frontier import FEWEST_FOR_ENDS, beyond_frontier, has_open_end
 from torchmc._learn.history import History
 from torchmc._learn.shear import Shear
 from torchmc._state import State, take
@@ -191,7 +191,7 @@ class Learner(Stateful):
             return None
         if len(self.stock) < count:
             points, values, _ = self._typical(beta)
-            if len(points) < FEWEST_POINTS:
+            if len(points) < FEWEST_FOR_ENDS:
                 return None
             deficits, size = self.level - values, max(2 * count, _STOCK)
             # Without noise, the fit itself leads the way into an arm that the trend misses.
@@ -211,7 +211,7 @@ class Learner(Stateful):
         if known or not self.on_values:
             return False
         points, values, void = self._typical(beta)
-        return len(points) >= FEWEST_POINTS and has_open_end(points, self.level - values, void)
+        return len(points) >= FEWEST_FOR_ENDS and has_open_end(points, self.level - values, void)
 
     def _typical(self, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The evaluated points that are typical, their values, and the points of no density."""
@@ -259,6 +259,7 @@ class Learner(Stateful):
             return None
         finally:
             self.surrogate._noise = self.surrogate._span = 0.0
+            self.surrogate._passing = False
         self.spread = cloud.std(0, correction=0)
         return cloud
 
@@ -271,10 +272,10 @@ class Learner(Stateful):
             return self.visited.latest(beta, 1)[0]
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
         margin = 0.15 if final else 0.4 if self.calm else 1.0
-        # While the level moves, as it always does in tempering, no fit lasts long enough to repay
-        # a great effort. `bias` grows to the variance of the noise only as chains get lucky.
-        self.surrogate._noise = max(math.sqrt(bias), self.noise) if self.calm else math.inf
-        self.surrogate._span = self.span
+        # While the level moves, as it always does in tempering, no fit lasts long.
+        self.surrogate._passing, self.surrogate._span = not self.calm, self.span
+        # `bias` grows to the variance of the noise only as chains get lucky.
+        self.surrogate._noise = max(math.sqrt(bias), self.noise)
         self.surrogate.refit(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
         if final and self.surrogate.fitted:

@@ -37,6 +37,8 @@ class Surrogate(Stateful):
     # Samplers set these before a refit: the part of `error` that more effort would not remove, and
     # how far below the typical log density their draws reach.
     _noise = _span = 0.0
+    # And this, if the fit will be replaced too soon to repay any training.
+    _passing = False
     # Whether `_gradient` may call on autograd.
     _uses_autograd = True
     # The dimension of the fitted points; 0 before the first fit.

@@ -133,8 +133,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                 self._retune(kernel, state, final=True)
         elif learner.seen >= learner.next_fit and left > 0.12 * learner.spent + 2 * trial:
             learner.test(state.beta[0], self.bias)
-            known = learner.exact and not learner.ends_short(state.beta[0])
-            enough = known or self._has_learned_enough(state, planned, phase.doubled)
+            enough = self._has_learned_enough(state, planned, phase.doubled)
             self._retune(kernel, state, final=enough and learner.useful >= 0.2 * planned)
 
     def _fails_trial(self, kernel: Dynamics, state: State) -> bool:
@@ -228,15 +227,19 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         return exploring or (rough and miss > _COSTLY_MISS)
 
     def _has_learned_enough(self, state: State, planned: int, doubled: bool) -> bool:
+        learner, miss = self.learner, self.scores.miss(self.bias)
+        if self.emulator is not None and learner.calm and miss < _NEGLIGIBLE_MISS:
+            return True
+        good = learner.exact or self._would_not_pay(miss, planned // (1 + doubled), doubled)
+        return good and not learner.ends_short(state.beta[0])
+
+    def _would_not_pay(self, miss: float, planned: int, doubled: bool) -> bool:
         """Whether the next round of learning would cost more draws than it is likely to save.
 
         A run is taken to be four times its first plan for warm-up, and a round to win back a part
         of the moves that are still rejected, or would be by a chain that stuck.
         """
-        seen, miss = self.learner.useful, self.scores.miss(self.bias)
-        planned //= 1 + doubled
-        if self.emulator is not None and self.learner.calm and miss < _NEGLIGIBLE_MISS:
-            return True
+        seen = self.learner.useful
         # Outposts widen the cloud too, which is no reason to go on if the fit foresaw their values.
         foresaw = self.learner.surrogate._learns_fast and self.learner.stickiness < _NEGLIGIBLE_MISS
         if self.learner.calm < 2 or (self.learner.settled < 2 and not foresaw):
@@ -244,18 +247,12 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         fewest = min(_FEWEST_TO_TRUST, planned / 2) * (1 + self.learner.blur**2)
         if seen < fewest and self.learner.surrogate.error > _FINE_ERROR:
             return False
-        if self.learner.ends_short(state.beta[0]):
-            return False
         lost = miss + min(self.learner.stickiness, _MAX_STICKINESS)
         part = 0.8 if self.learner.surrogate._learns_fast or doubled else 0.4
         return part * lost < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
-        cloud = self.learner.advance(state, self.bias, final=final)
-        self._rehearse(kernel, cloud)
-        trusted = final and self.scores.miss(self.bias) < _COSTLY_MISS
-        if trusted and cloud is not None and len(kernel.shear.across):
-            self._rehearse(kernel, surrogate_draws(kernel, cloud))
+        self._rehearse(kernel, self.learner.advance(state, self.bias, final=final), last=final)
         self.on_trial = final
         if final:
             self.scores.begin_trial()
@@ -268,12 +265,15 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             )
             self.scores.fade()
 
-    def _rehearse(self, kernel: Dynamics, cloud: Tensor | None) -> None:
+    def _rehearse(self, kernel: Dynamics, cloud: Tensor | None, *, last: bool = False) -> None:
         """Tune trajectories to a new fit. Where that fails, the last tuning is still valid."""
         moved = cloud is not None and self.learner.spread[: kernel.mass_root.shape[1]].all()
         if cloud is not None and moved and kernel.surrogate.fitted and not kernel.plain:
+            miss = self.scores.miss(self.bias)
             with suppress(torch.linalg.LinAlgError), threads_for(cloud.numel()):
-                tune_trajectories(kernel, cloud, self.scores.miss(self.bias))
+                tune_trajectories(kernel, cloud, miss)
+                if last and miss < _COSTLY_MISS and len(kernel.shear.across):
+                    tune_trajectories(kernel, surrogate_draws(kernel, cloud), miss)
 
     def refit(self, kernel: Dynamics, population: State) -> None:
         super().refit(kernel, population)

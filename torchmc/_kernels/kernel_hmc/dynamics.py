@@ -14,7 +14,7 @@ from torchmc._kernels.kernel_hmc.choice import choose, log_choice_ratio
 from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.kernel_hmc.scouts import Scouts
-from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._kernels.metropolis import Move, accept, metropolis
 from torchmc._learn.history import joint_position
 from torchmc._learn.shear import Shear
 from torchmc._state import Evaluate, Info, State, where_rows
@@ -152,7 +152,8 @@ class Dynamics(AdaptiveMetropolis):
         may_jump = (amount < self.reach.square()) & ~short
         if scouts is not None:
             may_jump &= ~scouts.sent
-        end, end_level = self._travel(position, level, momenta, leap, power, may_jump)
+        jumpers = may_jump if self.jumps.useful else None
+        end, end_level = self._travel(position, level, momenta, leap, power, jumpers)
         if scouts is not None:
             end = where_rows(scouts.placed, scouts.start, end)
         levels = torch.stack([level, walked_level.where(walks, end_level)])
@@ -171,7 +172,7 @@ class Dynamics(AdaptiveMetropolis):
         momenta: Tensor,
         leap: Tensor,
         power: Tensor,
-        may_jump: Tensor,
+        may_jump: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Run HMC on `exp(power * surrogate)`, one accepted or rejected segment per momentum.
 
@@ -180,28 +181,30 @@ class Dynamics(AdaptiveMetropolis):
         density. Fresh momenta also change the energy, which one long trajectory cannot, and which
         the tails need in order to mix.
 
+        Args:
+            may_jump: `[C]` bool; None for no jumps at all.
+
         Returns:
             The end, and the surrogate there, which at `position` is `level`.
         """
         position = self.shear.straighten(position)
         height, column = power * level, power[:, None]
-        if self.jumps.useful:
+        if may_jump is not None:
             opening, closing = self.jumps.offers(2, column, self._height)
             position, height = self.jumps.step(position, height, column, may_jump, opening)
         force = self._force(position)
         luck = torch.rand_like(momenta[..., :1])
         # The occasional much smaller step lets a chain leave a place where the fit is stiff.
         sizes = 1.3 * leap[:, None, None] * luck**0.3
-        bars = torch.rand_like(luck[..., 0]).log_().sub_(momenta.square().sum(2), alpha=0.5)
-        for momentum, size, bar in zip(*(x.unbind(1) for x in (momenta, sizes, bars)), strict=True):
+        for momentum, size in zip(momenta.unbind(1), sizes.unbind(1), strict=True):
             end, last, end_force = self._integrate(
                 position, momentum, force, size, size * column, self.num_leaps
             )
             end_height = power * self._height(end)
-            accepted = (end_height - height).sub_(last.square().sum(1), alpha=0.5) > bar
+            accepted = accept(end_height - height + _energy_released(momentum, last))
             height, accepted = end_height.where(accepted, height), accepted.unsqueeze(1)
             position, force = end.where(accepted, position), end_force.where(accepted, force)
-        if self.jumps.useful:
+        if may_jump is not None:
             position, height = self.jumps.step(position, height, column, may_jump, closing)
         return self.shear.bend(position), height / power
 

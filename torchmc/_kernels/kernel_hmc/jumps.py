@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._stateful import Stateful, keys
 
@@ -86,8 +87,8 @@ class Jumps(Stateful):
         """The chance that a jump from one of `starts` is refused."""
         power = torch.ones_like(starts[:, :1])
         [offer] = self.offers(1, power, height)
-        odds = self._odds(starts, height(starts), power, offer)
-        return 1 - odds.reciprocal().clamp(max=1).nan_to_num(0.0).mean().item()
+        log_ratio = self._log_ratio(starts, height(starts), power, offer)
+        return 1 - log_ratio.exp().clamp(max=1).nan_to_num(0.0).mean().item()
 
     def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
@@ -106,14 +107,12 @@ class Jumps(Stateful):
         self, position: Tensor, level: Tensor, power: Tensor, allowed: Tensor, offer: Offer
     ) -> tuple[Tensor, Tensor]:
         """Move the `allowed` chains, whose log density is now `level`. An offer serves once."""
-        odds = self._odds(position, level, power, offer)
-        moved = (torch.rand_like(odds) * odds < 1) & allowed
+        moved = accept(self._log_ratio(position, level, power, offer)) & allowed
         return offer.end.where(moved.unsqueeze(1), position), offer.level.where(moved, level)
 
-    def _odds(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
-        """The reciprocal of the Metropolis ratio."""
+    def _log_ratio(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
         own = _weights(level, linear(position - self.centre, self.inverse) * power.sqrt())
-        return (own - offer.total).exp_() + offer.others
+        return -((own - offer.total).exp_() + offer.others).log_()
 
 
 def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:

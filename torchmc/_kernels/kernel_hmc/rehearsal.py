@@ -50,15 +50,12 @@ def surrogate_draws(kernel: Dynamics, cloud: Tensor) -> Tensor:
     """Points of the surrogate's own density, from short journeys that begin in `cloud`."""
     position = cloud[torch.randint(len(cloud), (_NUM_WALKERS,), device=cloud.device)]
     level, draws = kernel.surrogate._log_density(position), []
-    ones, useful = torch.ones_like(level), kernel.jumps.useful
-    kernel.jumps.useful = False  # their candidates would take longer than all the rest
+    ones = torch.ones_like(level)
     for _ in range(_NUM_DRAWS_EACH):
         momenta = position.new_empty(len(ones), _SEGMENTS_PER_DRAW, cloud.shape[1]).normal_()
-        position, level = kernel._travel(
-            position, level, momenta, kernel.leap * ones, ones, ones < 0
-        )
+        # The candidates for jumps would take longer than all the rest.
+        position, level = kernel._travel(position, level, momenta, kernel.leap * ones, ones, None)
         draws.append(position)
-    kernel.jumps.useful = useful
     return torch.cat(draws)
 
 

@@ -49,7 +49,7 @@ class Neural(Term):
         return 1
 
     def cost(self) -> float:
-        return 2.5
+        return 2.0
 
     def features(self, points: Tensor) -> Tensor:
         weights, biases = self._parts()

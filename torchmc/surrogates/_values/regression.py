@@ -17,7 +17,7 @@ from torchmc.surrogates._values.selection import Model, Selection
 from torchmc.surrogates._values.tails import Tails
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 from torchmc.surrogates._values.trained import (
-    FEWEST_POINTS,
+    FEWEST_TO_TRAIN,
     NEURAL,
     RIDGES,
     best_trained,
@@ -146,17 +146,17 @@ class ValueRegression(Surrogate):
         # A trained term that has won goes on. It spares the search among kernels, and until the
         # next retry among splines, unless noise may have hidden what they can do.
         kinds = [kind for kind in possible if kind in self._active]
-        noise = self._noise if self._noise < math.inf else 0.0
-        spared, due = bool(kinds) and not noise, count >= _RETRY_GROWTH * self._trained_on
+        noise, due = self._noise, count >= _RETRY_GROWTH * self._trained_on and not self._passing
+        spared = bool(kinds) and not noise
         if kinds:
-            due &= self.error > _WORTH_TRAINING + self._noise
+            due &= self.error > _WORTH_TRAINING + noise
         resting = self._barren_on <= count < _RETRY_GROWTH * self._barren_on
         selection = self._selection(cloud, 0 if spared or resting else self.max_centers)
         model = selection.quadratic() if spared and not due else selection.run(noise)
-        if selection.barren and count >= FEWEST_POINTS and not noise:
+        if selection.barren and count >= FEWEST_TO_TRAIN and not noise:
             self._barren_on = count
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
-        if due and possible and (kinds or model.error > tolerable + self._noise):
+        if due and possible and (kinds or model.error > tolerable + noise):
             kinds, self._trained_on = possible, count
         if kinds:
             starts = {

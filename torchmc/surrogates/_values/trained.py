@@ -15,7 +15,7 @@ from torchmc.surrogates._values.turning import distinct_axes, splines, turned
 
 RIDGES, NEURAL = "Ridges", "Neural"
 _HOLD_ONE_IN = 10
-FEWEST_POINTS = 800
+FEWEST_TO_TRAIN = 800
 # Points per coefficient of the quadratic, below which a kind of term only learns them by heart.
 _POINTS_PER_COEFFICIENT = {RIDGES: 4, NEURAL: 14}
 
@@ -24,7 +24,7 @@ def trainable(cloud: Cloud) -> list[str]:
     """The kinds of term for which there are enough points."""
     count, dim = cloud.points.shape
     size = quadratic_size(dim)
-    if not cloud.dense or size > MAX_RICH or count < FEWEST_POINTS:
+    if not cloud.dense or size > MAX_RICH or count < FEWEST_TO_TRAIN:
         return []
     return [kind for kind, each in _POINTS_PER_COEFFICIENT.items() if count >= each * size]
 
