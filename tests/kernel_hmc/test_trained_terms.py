@@ -83,10 +83,8 @@ def test_single_precision_changes_a_networks_density_by_next_to_nothing():
 def test_ridges_follow_a_change_of_coordinates():
     term, matrix, shift = fitted("Ridges")._terms["Ridges"], normal(10, 10) / 3, normal(10) / 3
     points, units = normal(50, 10), term.moved(matrix, shift)
-    expected = term.features(points @ matrix + shift)[:, : units.shape[1]]
-    torch.testing.assert_close(
-        torch.nn.functional.softplus(units[0] + points @ units[1:]), expected
-    )
+    expected = term.units[0] + (points @ matrix + shift) @ term.units[1:]
+    torch.testing.assert_close(units[0] + points @ units[1:], expected)
 
 
 def test_a_refit_of_ridges_goes_on_from_the_last_fit(monkeypatch):

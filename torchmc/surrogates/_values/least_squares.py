@@ -118,10 +118,10 @@ class LeastSquares:
         return residuals.abs() / (self.root_weights[:, None] * (1 - leverages).clamp(min=1e-9))
 
 
-def gram_root(design: Tensor) -> Tensor:
+def gram_root(design: Tensor, ridge: float = 1e-11) -> Tensor:
     """The upper Cholesky factor of `design.T @ design`, just kept from being singular."""
     gram = _gram(design)
-    gram.diagonal().add_(1e-11 * gram.diagonal().mean())
+    gram.diagonal().add_(ridge * gram.diagonal().mean())
     return torch.linalg.cholesky(gram.T).T
 
 

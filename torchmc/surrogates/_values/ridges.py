@@ -29,31 +29,31 @@ _DEAD = 0.01
 
 
 class Ridges(Bends):
-    """Bends along directions that were learned: first `num_units` trained ones, then splines."""
+    """Splines along directions that were learned.
 
-    _keys = keys("num_units")
-    num_units: int
+    Attributes:
+        units: `[1 + D, K]`, the trained units that found those directions, for the next training.
+    """
 
-    def __init__(self, *parts: Bends) -> None:
-        super().__init__()
-        self._keep(num_units=parts[0].size() if parts else 0)
-        if parts:
-            self.directions = torch.cat([part.directions for part in parts], 1)
-            self.offsets = torch.cat([part.offsets for part in parts])
+    _keys = keys("units")
+    units: Tensor
+
+    def __init__(self, splines: Bends | None = None, units: Tensor | None = None) -> None:
+        super().__init__(*(() if splines is None else (splines.directions, splines.offsets)))
+        self._keep(units=self.offsets if units is None else units)
 
     def axes(self) -> Tensor:
         """`[D, K]`, the direction of each spline, with length 1."""
-        return normalize(self.directions[:, self.num_units :].chunk(NUM_KNOTS, 1)[0], dim=0)
+        return normalize(self.directions.chunk(NUM_KNOTS, 1)[0], dim=0)
 
     def moved(self, matrix: Tensor, shift: Tensor) -> Tensor:
-        """Its units `[1 + D, K]` for new points, where `points @ matrix + shift` gives the old."""
-        count = self.num_units
-        directions, offsets = self.directions[:, :count], self.offsets[None, :count]
+        """Its units for new points, where `points @ matrix + shift` gives the old."""
+        offsets, directions = self.units[:1], self.units[1:]
         return torch.cat([offsets + shift @ directions, matrix @ directions])
 
 
-def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor | None) -> Bends:
-    """Softplus units that explain what a quadratic in whitened `points` `[N, D]` leaves over.
+def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor | None) -> Tensor:
+    """Softplus units `[1 + D, K]` for what a quadratic in whitened `points` `[N, D]` leaves over.
 
     The quadratic is projected out at each step. Weight decay leaves only the units that are needed,
     and acts against the residuals' own scale, so that it fades as the fit becomes exact.
@@ -96,8 +96,7 @@ def find_ridges(points: Tensor, values: Tensor, weights: Tensor, start: Tensor |
         square.lerp_(slope.square(), 0.02)
         gains -= rate * math.sqrt(1 - 0.98 ** (step + 1)) * mean / (square.sqrt() + 1e-12)
     strength = (gains[0].abs() * units[1:].norm(dim=0)).nan_to_num(0.0)
-    units = units[:, strength >= strength.max().clamp(max=_DEAD)].nan_to_num(0.0).to(points)
-    return Bends(units[1:].contiguous(), units[0].clone())
+    return units[:, strength >= strength.max().clamp(max=_DEAD)].nan_to_num(0.0).to(points)
 
 
 class _Leftover:

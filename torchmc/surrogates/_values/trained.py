@@ -10,7 +10,7 @@ from torchmc.surrogates._values.least_squares import typical_error
 from torchmc.surrogates._values.neural import fit_neural
 from torchmc.surrogates._values.ridges import Ridges, find_ridges
 from torchmc.surrogates._values.selection import MAX_RICH, Base, Model, try_term
-from torchmc.surrogates._values.terms import Bends
+from torchmc.surrogates._values.terms import Term
 from torchmc.surrogates._values.turning import distinct_axes, splines, turned
 
 RIDGES, NEURAL = "Ridges", "Neural"
@@ -49,13 +49,16 @@ def best_trained(
     for kind in kinds:
         # A private stream makes a fit a function of its data alone.
         with seeded(len(held), held.device):
-            term = (fit_neural if kind == NEURAL else find_ridges)(*lesson, starts.get(kind))
-        if isinstance(term, Bends):
-            axes = turned(distinct_axes(term.directions), cloud, held, base.regression.basis)
-            term = Ridges(term, splines(axes, cloud))
+            found = (fit_neural if kind == NEURAL else find_ridges)(*lesson, starts.get(kind))
+        term = found if isinstance(found, Term) else _along(found, cloud, held, base)
         if not term.features(cloud.points).isfinite().all():
             continue
         model = try_term(cloud, base, term)
-        if (found := error(model)) < least:
-            best, least = Model(model.terms, model.solution._replace(error=found)), found
+        if (own := error(model)) < least:
+            best, least = Model(model.terms, model.solution._replace(error=own)), own
     return best
+
+
+def _along(units: Tensor, cloud: Cloud, held: Tensor, base: Base) -> Ridges:
+    axes = turned(distinct_axes(units[1:]), cloud, held, base.regression.basis)
+    return Ridges(splines(axes, cloud.within(2)), units)

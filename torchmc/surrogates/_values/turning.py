@@ -6,7 +6,7 @@ With a spline for each profile, the same directions come out right from half as 
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 
 from torchmc.surrogates._values.cloud import Cloud
 from torchmc.surrogates._values.least_squares import gram_root, typical_error
@@ -23,11 +23,15 @@ _FAINT = 0.05
 _PROGRESS, _MOST_STEPS = 0.85, 4
 # The damping of a step, as a share of the mean curvature, and the iterations that solve for it.
 _DAMPING, _ITERATIONS = 3e-3, 10
+# What single precision may lose in a long sum, relative to its terms.
+_ROUNDING = 1e-5
+# Sorting more points than this to place the knots would take as long as the step.
+_ENOUGH_FOR_KNOTS = 1500
 
 
-def splines(axes: Tensor, cloud: Cloud) -> Bends:
+def splines(axes: Tensor, typical: Tensor) -> Bends:
     """A profile along each of the unit `axes` `[D, K]`."""
-    bends = Bends.along(axes, cloud.within(2), NUM_KNOTS)
+    bends = Bends.along(axes, typical, NUM_KNOTS)
     return Bends(_SHARPNESS * bends.directions, _SHARPNESS * bends.offsets)
 
 
@@ -47,27 +51,32 @@ def turned(axes: Tensor, cloud: Cloud, held: Tensor, quadratic: Tensor) -> Tenso
     Args:
         quadratic: `[N, P]`, columns that span the weighted features of the quadratic.
     """
-    root = cloud.weights.sqrt()
+    # Directions need few digits, and single precision takes less than half the time.
+    points, root = cloud.points.float(), cloud.weights.sqrt().float()
+    axes, quadratic, targets = axes.float(), quadratic.float(), root * cloud.values.float()
+    typical = points[cloud.depths <= 2][-_ENOUGH_FOR_KNOTS:]
 
     def error(misses: Tensor) -> Tensor:
         return typical_error((misses / root)[held, None].abs(), root[held])
 
     for _ in range(_MOST_STEPS):
-        bends = splines(axes, cloud)
-        fit = _Fit(torch.cat([quadratic, bends.features(cloud.points) * root[:, None]], 1), held)
-        coefficients, misses = fit(root * cloud.values)
-        gains = coefficients[-bends.size() :] * bends.directions.norm(dim=0)
-        slopes = torch.addmm(bends.offsets, cloud.points, bends.directions).sigmoid_() * gains
-        slopes = slopes.view(len(root), NUM_KNOTS, -1).sum(1)
-        slopes = _bent_part(slopes, cloud.points @ axes, root)
-        change, left = _step(cloud.points, slopes, misses, fit)
+        bends, places = splines(axes, typical), points @ axes
+        inner = torch.addmm(bends.offsets[:, None], bends.directions.T, points.T)
+        inner = inner.view(NUM_KNOTS, -1, len(root)).transpose(0, 1)
+        features, mixes = _orthonormal(softplus(inner), places.T[:, None], root)
+        fit = _Fit(torch.cat([quadratic.T, features.flatten(0, 1)]).T, held)
+        coefficients, misses = fit(targets)
+        gains = coefficients[-bends.size() :].view(-1, 1, NUM_KNOTS) @ mixes
+        gains = gains * bends.directions.norm(dim=0).view(NUM_KNOTS, -1).T[:, None]
+        slopes = _bent_part((gains @ inner.sigmoid())[:, 0].T, places, root)
+        change, left = _step(points, slopes, misses, fit)
         if (share := error(left) / error(misses)) < 1:
             strengths = slopes.square().sum(0)
             alive = strengths >= _FAINT * strengths.mean()
             axes = distinct_axes((normalize(axes + change, dim=0) * strengths.sqrt())[:, alive])
         if not share < _PROGRESS:
             break
-    return axes
+    return axes.to(cloud.points)
 
 
 class _Fit:
@@ -75,12 +84,27 @@ class _Fit:
 
     def __init__(self, design: Tensor, held: Tensor) -> None:
         self.design, self.used = design, ~held
-        self.inverse = torch.cholesky_inverse(gram_root(design[self.used]), upper=True)
+        root = gram_root(design[self.used], _ROUNDING)
+        self.inverse = torch.cholesky_inverse(root, upper=True)
 
     def __call__(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients, and what they leave of `values` in all rows."""
         coefficients = self.inverse @ (values * self.used @ self.design)
         return coefficients, values - self.design @ coefficients
+
+
+def _orthonormal(curves: Tensor, places: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+    """Weighted mixes of each ridge's `curves` `[K, M, N]` that single precision can tell apart.
+
+    Returns:
+        Those, less their parabolas in `places` `[K, 1, N]`, and their recipes `[K, M, M]`.
+    """
+    columns = torch.cat([torch.ones_like(places), places, places.square(), curves], 1).mul_(root)
+    precise = columns.double()
+    gram, identity = precise @ precise.mT, torch.eye(columns.shape[1]).to(precise)
+    lower = torch.linalg.cholesky(gram + _ROUNDING**2 * gram * identity)
+    mixes = torch.linalg.solve_triangular(lower, identity, upper=False)[:, 3:].float()
+    return mixes @ columns, mixes[..., 3:]
 
 
 def _bent_part(slopes: Tensor, places: Tensor, root: Tensor) -> Tensor:
