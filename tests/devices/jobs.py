@@ -55,6 +55,22 @@ def sample(device):
     assert_posterior(chains, device, 80)
 
 
+def tuned_to_a_funnel(device):
+    """The default kernel, a density and a state, after a climb that had to be taken back."""
+
+    def funnel(x):
+        return -0.5 * (x[:, 0] ** 2 + (x[:, 1:] / x[:, :1].exp()).square().sum(1)) - 9 * x[:, 0]
+
+    def density(position, beta):
+        return mc.State(position, torch.zeros_like(beta), funnel(position), beta)
+
+    sizes = {"num_chains": 32, "num_warmup": 40, "num_samples": 2, "compile": False}
+    chains = quietly(mc.sample, mc.Target(funnel).to(device), init=[0.0] * 10, **sizes)
+    assert chains.kernel.jumps.stretch.fitted
+    assert chains.kernel.jumps.useful
+    return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
+
+
 def sample_a_simulator(device):
     target = simulator(fast=["unused"]).to(device)
     chains = quietly(mc.sample, target, num_chains=16, num_warmup=10, num_samples=10)
@@ -111,7 +127,7 @@ SURROGATES = "Lite", "Finite", "Nystrom", "Full", "ValueRegression"
 JOBS = {name: partial(surrogate, getattr(mc.surrogates, name)) for name in SURROGATES} | {
     job.__name__: job
     for job in (
-        *(sample, sample_a_simulator, smc, smc_with_a_kernel, importance_sample),
+        *(sample, tuned_to_a_funnel, sample_a_simulator, smc, smc_with_a_kernel, importance_sample),
         *(infer_from_outputs, infer_from_values, gp_classification),
     )
 }
@@ -122,6 +138,8 @@ def steps(device):
     for name in zoo.KERNELS:
         kernel, density, state = zoo.tuned(name, 8, device=device)
         yield name, partial(kernel.step, state, density)
+    kernel, density, state = tuned_to_a_funnel(device)
+    yield "step in a funnel", partial(kernel.step, state, density)
 
 
 def faults(device):

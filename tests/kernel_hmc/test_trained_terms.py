@@ -28,7 +28,7 @@ def rotated_skew(x):
 
 
 def shared_scale(x):
-    effects = x[:, 1:] * (0.7 * x[:, :1]).exp()
+    effects = x[:, 1:] * torch.nn.functional.softplus(2 * x[:, :1])
     return -0.5 * (x.square().sum(1) + (effects - torch.linspace(-1, 1, 7)).square().sum(1))
 
 

@@ -48,3 +48,21 @@ def test_kernel_hmc_through_its_ascent_fits_and_walls(adaptation, noisy, tmp_pat
     checks = 0 if noisy else OPTIONS["num_warmup"] + OPTIONS["num_samples"]
     assert calls + target.calls == whole.num_evaluations + checks
     assert {"scales", "ascent", "fitted", "walled"} <= stages
+
+
+def test_kernel_hmc_back_from_a_neck_and_along_its_funnel(tmp_path):
+    class Funnel(Walled):
+        def forward(self, x):
+            super().forward(x[:, :2])
+            return -0.5 * (x[:, 0] ** 2 + (x[:, 1:] / x[:, :1].exp()).square().sum(1)) - 9 * x[:, 0]
+
+    options, stages = OPTIONS | {"init": [0.0] * 10}, set()
+    saving = {"checkpoint": tmp_path / "run.pt", "resume": True}
+    for _ in range(options["num_warmup"] + options["num_samples"]):
+        with pytest.raises(KeyboardInterrupt):
+            run(Funnel(False, allowance=NUM_CHAINS + 1), mc.KernelHMC(), **saving, **options)
+        tuning = torch.load(saving["checkpoint"], weights_only=True)["resume"]["tuning"]
+        stages |= {tuning["adapter"]["stage"], *tuning["kernel"]["surrogate"]["active"]}
+    resumed = run(Funnel(False), mc.KernelHMC(), **saving, **options)
+    assert_same_chains(resumed, run(Funnel(False), mc.KernelHMC(), **options))
+    assert {"retreat", "Scaled"} <= stages

@@ -59,11 +59,13 @@ class WalkAdapter(Adapter[W]):
         noisy: Whether the target's values are estimates.
     """
 
-    _keys = keys("count stage search ascent moments control")
+    _keys = keys("count stage start start_height search ascent moments control")
     # Whether a poor start is left by finite differences.
     climbs = True
     count: int
     stage: str
+    start: Tensor
+    start_height: float
 
     def __init__(self, *, dense: bool, noisy: bool) -> None:
         super().__init__()
@@ -71,6 +73,8 @@ class WalkAdapter(Adapter[W]):
         self._keep(count=0, stage="scales")
 
     def setup(self, kernel: W, state: State) -> None:
+        height, leader = state.log_prob.max(0)
+        self._keep(start=state.position[leader].double(), start_height=height.item())
         self.search = ScaleSearch(state, noisy=self.noisy)
         self.ascent = Ascent(state, noisy=self.noisy)
         self.moments = RunningMoments(state.position, kernel.scale_tril)
@@ -100,12 +104,19 @@ class WalkAdapter(Adapter[W]):
                 # The values that a Gibbs block sees change under it, so it cannot be climbed.
                 climb = self.climbs and self.search.far and CONTEXT not in new.extras
                 self.stage = "ascent" if climb else "walk"
-                self.ascent.begin(new, self.search.scales.diag())
+                root = self.search.scales.diag().double()
+                self.ascent.begin(new, root)
+                self.ascent.waypoint.passed(self.start, self.start_height, root)
+        elif self.stage == "retreat":
+            new, self.stage = self.ascent.waypoint.revisit(state, evaluate), "walk"
+            info = Info(new.log_prob != state.log_prob, new.log_prob - state.log_prob, new)
         else:
             new, info = self.ascent.step(state, evaluate)
-            if self.ascent.done or phase.progress > 0.5:
-                self.stage = "walk"
-                self._set_shape(kernel, self.ascent.basis @ self.ascent.basis.T)
+            if self.ascent.done or self.ascent.waypoint.hopeless or phase.progress > 0.5:
+                overshot = self.ascent.waypoint.overshot
+                self.stage = "retreat" if overshot else "walk"
+                root = self.ascent.waypoint.root if overshot else self.ascent.basis
+                self._set_shape(kernel, root @ root.T)
         if not self.searching:
             self.moments.restart(new.position, kernel.scale_tril)
         return new, info

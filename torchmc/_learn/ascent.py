@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc._learn.stragglers import regroup
+from torchmc._learn.waypoint import Waypoint
 from torchmc._state import Evaluate, Info, State, map_state, select, take
 from torchmc._stateful import Stateful, keys
 
@@ -25,7 +26,7 @@ class Ascent(Stateful):
 
     _keys = keys(
         "basis radius centre height steepness queue values last_centre last_gradient probing idle",
-        "done",
+        "done waypoint",
     )
     basis: Tensor
     radius: Tensor
@@ -44,6 +45,7 @@ class Ascent(Stateful):
         super().__init__()
         self.span = 3.0 if noisy else 1.0
         empty = state.position.new_zeros(0, dtype=torch.float64)
+        self.waypoint = Waypoint(empty)
         names = ("basis", "radius", "centre", "queue", "values", "last_centre", "last_gradient")
         self._keep(
             **dict.fromkeys(names, empty),
@@ -113,6 +115,9 @@ class Ascent(Stateful):
         lopsided = torch.maximum(ahead, behind).clamp(min=0) / self.span
         slopes = torch.where(cliff, slopes.sign() * lopsided, slopes)
         gradient = torch.linalg.solve_ex(self.basis.T, slopes).result
+        if not gains.isinf().all(0).any():  # or else the width is unknown
+            widths = curvature.rsqrt().clamp(max=1).masked_fill(wall, 1.0)
+            self.waypoint.passed(self.centre, self.height, self.basis * widths)
         self.basis = self.basis * torch.where(wall, 0.4, curvature.rsqrt().clamp(0.03, 4.0))
         if len(self.last_centre) and not cliff.any():
             self._learn(self.centre - self.last_centre, self.last_gradient - gradient)

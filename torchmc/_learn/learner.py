@@ -146,6 +146,10 @@ class Learner(Stateful):
         self.remote = self.recalled - len(typical.position)
         return typical
 
+    def forget(self) -> None:
+        """Drop all evaluations, before the first fit."""
+        self.evaluated.total = self.recalled = self.remote = 0
+
     def can_fit(self, progress: float) -> bool:
         enough = len(self.visited) >= min(1.3 * quadratic_size(self.dim), 5 * self.dim) + 10
         # Values are true wherever they were taken, but draws only once the chains have settled.

@@ -164,6 +164,10 @@ class Surrogate(Stateful):
         """Whether the fit is known to be a normal density, within its reach."""
         return False
 
+    def _scales(self) -> Tensor | None:
+        """`[1 + D, K]`, from 1 and a point to the logs of precisions that vary, if any is known."""
+        return None
+
     def _cost(self) -> float:
         """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""
         return 2.0

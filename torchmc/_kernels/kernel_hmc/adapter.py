@@ -97,6 +97,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             return recalled
         if self.emulator is not None:
             evaluate = self.emulator.recording(evaluate)
+        if self.stage == "retreat":  # beside the heights of a funnel's neck, no other would count
+            self.learner.forget()
         if self.searching:
             new, info = super().step(kernel, state, evaluate, phase)
             self.learner.evaluated.append(info.proposed)
@@ -182,7 +184,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         scouts = self._scouts(kernel, state) if scouting else None
         new, info = kernel._mixed_step(state, evaluate, scouts)
         self.update(kernel, state, new, shift_ratio(info, self.bias))
-        if phase.progress < 0.7:
+        # In a funnel the higher place is not the better one.
+        if phase.progress < 0.7 and not kernel.jumps.stretch.fitted:
             # A large gain is worth keeping even if the surrogate promised a larger one.
             leap = 3 + math.sqrt(state.position.shape[1])
             climbed = info.proposed.log_prob > state.log_prob + leap
@@ -311,7 +314,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         noise = math.sqrt(self.bias)
         # No walk frees a chain that a lucky estimate holds, so those are left alone.
         kernel.held.fill_(self.learner.large_shortfall(state.beta[0]) + HELD + 2 * noise)
-        kernel.warmth.fill_(_WARMTH / max(self.learner.dim, _FEWEST_TO_WARM) * min(1.0, 2 * noise))
+        warmth = _WARMTH / max(self.learner.dim, _FEWEST_TO_WARM) * min(1.0, 2 * noise)
+        # Warmth would move a funnel's mass far towards its mouth.
+        kernel.warmth.fill_(0.0 if kernel.jumps.stretch.fitted else warmth)
         miss = 0.0 if self.learner.exact else self.scores.miss(self.bias, latest=True)
         guard = min(1.0, 0.1 + 4 * miss)
         if self.scores.walk_is_better:

@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 
 from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
+from torchmc._learn.stretch import Stretch
 from torchmc._stateful import Stateful, keys
 
 # One for each orthant, within these bounds.
@@ -27,6 +28,8 @@ _MAX_DIM = 20
 _MAX_STAY = 0.3
 # A jump is credited only with the mixing that it gives to the worst of the points, this share.
 _TAIL_SHARE = 0.04
+# Rounds of so many chosen candidates give the moments of the scales to within a tenth.
+_ROUNDS, _NUM_CHOICES = 2, 300
 
 
 class Offer(NamedTuple):
@@ -46,11 +49,13 @@ class Offer(NamedTuple):
 class Jumps(Stateful):
     """Multiple-try Metropolis with independent candidates, which is reversible.
 
+    Candidates follow Student's t. In a funnel only their scales do, and `stretch` draws the rest.
+
     Attributes:
         useful: Whether candidates are taken often enough to be worth drawing.
     """
 
-    _keys = keys("centre root inverse useful")
+    _keys = keys("centre root inverse useful stretch")
     centre: Tensor
     root: Tensor
     inverse: Tensor
@@ -59,6 +64,7 @@ class Jumps(Stateful):
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self._keep(centre=like[:0, 0], root=like[:0], inverse=like[:0], useful=False)
+        self.stretch = Stretch(like)
 
     @property
     def _num_candidates(self) -> int:
@@ -66,22 +72,29 @@ class Jumps(Stateful):
 
     def fit(self, cloud: Tensor, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """Shape the candidates like `cloud`, and return the correlation that one jump leaves."""
-        dim, self.useful = cloud.shape[1], False
-        if dim > _MAX_DIM:
+        self.useful = False
+        if cloud.shape[1] > _MAX_DIM and not self.stretch.fitted:
             return 1.0
-        identity = torch.eye(dim).to(cloud)
-        self.centre, self.root = (
-            cloud.mean(0),
-            _SCALE * cholesky_or(shrunk_covariance(cloud), identity),
-        )
-        self.inverse = torch.linalg.solve_triangular(self.root, identity, upper=False)
+        self._shape(cloud)
+        # Chains that could not jump have seen little of a funnel, so candidates find its length.
+        for _ in range(_ROUNDS * self.stretch.fitted):
+            cloud = self.offers(1, cloud.new_ones(_NUM_CHOICES, 1), height)[0].end
+            starts = cloud[: len(starts)]
+            self._shape(cloud)
         self.useful = self._stay(starts, height) < _MAX_STAY
         if not self.useful:
             return 1.0
         # Where candidates are scarcest, chains seldom arrive and seldom leave.
-        weights = _weights(height(cloud), linear(cloud - self.centre, self.inverse))
+        weights = self._weights_at(cloud, height(cloud), torch.ones_like(cloud[:, :1]))
         scarcest = cloud[weights.topk(math.ceil(_TAIL_SHARE * len(cloud))).indices]
         return max(1 / self._num_candidates, self._stay(scarcest, height))
+
+    def _shape(self, cloud: Tensor) -> None:
+        heavy = self.stretch.split(cloud, torch.ones_like(cloud[:, :1]))[0]
+        identity = torch.eye(heavy.shape[1]).to(cloud)
+        self.centre = heavy.mean(0)
+        self.root = _SCALE * cholesky_or(shrunk_covariance(heavy), identity)
+        self.inverse = torch.linalg.solve_triangular(self.root, identity, upper=False)
 
     def _stay(self, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """The chance that a jump from one of `starts` is refused."""
@@ -94,8 +107,9 @@ class Jumps(Stateful):
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
         white = _candidates((count, power.shape[0], self._num_candidates), self.centre)
         points = self.centre.addcmul(linear(white, self.root), power.rsqrt().unsqueeze(1))
+        points, rarities = self.stretch.complete(points, power)
         levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
-        weights = _weights(levels, white).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        weights = _weights(levels + rarities, white).nan_to_num_(-math.inf, -math.inf, -math.inf)
         shares = weights.softmax(2)
         chosen = (shares / torch.rand_like(shares).log_()).argmin(2, keepdim=True)
         ends = points.gather(2, chosen.unsqueeze(3).expand(-1, -1, -1, points.shape[3])).squeeze(2)
@@ -111,8 +125,12 @@ class Jumps(Stateful):
         return offer.end.where(moved.unsqueeze(1), position), offer.level.where(moved, level)
 
     def _log_ratio(self, position: Tensor, level: Tensor, power: Tensor, offer: Offer) -> Tensor:
-        own = _weights(level, linear(position - self.centre, self.inverse) * power.sqrt())
+        own = self._weights_at(position, level, power)
         return -((own - offer.total).exp_() + offer.others).log_()
+
+    def _weights_at(self, position: Tensor, level: Tensor, power: Tensor) -> Tensor:
+        heavy, rarity = self.stretch.split(position, power)
+        return _weights(level + rarity, linear(heavy - self.centre, self.inverse) * power.sqrt())
 
 
 def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:

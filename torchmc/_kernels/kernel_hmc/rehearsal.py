@@ -7,6 +7,8 @@ from torch import Tensor
 
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
+from torchmc._learn.shear import Shear
+from torchmc._learn.stretch import Stretch
 
 _NUM_TRIALS = 64
 # Leapfrog steps per move on a plain quadratic; a costlier surrogate is given fewer.
@@ -30,20 +32,33 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
     """
     dim = kernel.mass_root.shape[1]
     whole = kernel.surrogate.uses_values and dim == cloud.shape[1]
+    kernel.jumps.useful = False  # until they are fitted to the new coordinates
     if whole:
-        kernel.shear.fit(cloud, kernel.surrogate._gradient)
+        _fit_coordinates(kernel, cloud)
         cloud = kernel.shear.straighten(cloud)
     kernel.mass_root[:dim] = _mass_root(kernel, cloud, dim)
     starts = cloud[torch.randint(len(cloud), (_NUM_TRIALS,), device=cloud.device)]
     kernel.leap.copy_(_step_size(kernel, starts, dim))
     most = int(_EFFORT / kernel.surrogate._cost())
     kernel.num_leaps, memory = _length(kernel, starts, dim, most)
-    goal, kernel.jumps.useful = max(_GOAL, miss / 4), False
-    # A fit to draws may be flat far away, and a poor fit is best followed in short moves.
-    if whole and miss < _MAX_MISS_TO_JUMP:
+    goal = max(_GOAL, miss / 4)
+    # A fit to draws may be flat far away, and a poor fit is best followed in short moves,
+    # unless those cannot get along a funnel.
+    if whole and (miss < _MAX_MISS_TO_JUMP or kernel.jumps.stretch.fitted):
         goal /= kernel.jumps.fit(cloud, starts, kernel._height) ** 2
     needed = math.ceil(math.log(goal) / math.log(memory))
     kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
+
+
+def _fit_coordinates(kernel: Dynamics, cloud: Tensor) -> None:
+    """Even out a funnel, or else straighten ridges. A shear would bend a neck out of reach."""
+    scales, gradient = kernel.surrogate._scales(), kernel.surrogate._gradient
+    if scales is None:
+        kernel.jumps.stretch = Stretch(cloud)
+        kernel.shear.fit(cloud, gradient)
+    else:
+        kernel.shear = Shear(cloud)
+        kernel.jumps.stretch.fit(cloud, gradient, scales)
 
 
 def surrogate_draws(kernel: Dynamics, cloud: Tensor) -> Tensor:

@@ -15,11 +15,16 @@ _BLOCK = 160
 
 
 class Solution(NamedTuple):
-    """Coefficients of all features so far, and their leave-one-out errors: typical, and `[N]`."""
+    """Coefficients of all features so far, and their leave-one-out errors: typical, and `[N]`.
+
+    Attributes:
+        residuals: `[N]`, weighted.
+    """
 
     coefficients: Tensor
     error: float
     misses: Tensor
+    residuals: Tensor
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,12 @@ class LeastSquares:
         projection, residual, leverage = self._projected
         misses = self._misses(residual[:, None], leverage[:, None])
         error = typical_error(misses, self.root_weights).item()
-        return Solution(self._coefficients(self.to_features @ projection), error, misses[:, 0])
+        coefficients = self._coefficients(self.to_features @ projection)
+        return Solution(coefficients, error, misses[:, 0], residual)
 
     def extended(self, features: Tensor) -> "LeastSquares":
         """Add `features` `[N, M]`, unpenalised."""
-        basis, to_features, _ = self._new_directions(features)
+        basis, to_features, _ = self._new_directions(features, features.shape[1] <= _FEW)
         old = torch.nn.functional.pad(self.to_features, (0, 0, 0, features.shape[1]))
         return replace(
             self,
@@ -66,11 +72,12 @@ class LeastSquares:
             to_features=torch.cat([old, to_features], 1),
         )
 
-    def solve_with(self, features: Tensor) -> Solution:
+    def solve_with(self, features: Tensor, *, delicate: bool = False) -> Solution:
         """Add `features` `[N, M]` under the ridge penalty that predicts best."""
-        basis, to_features, spectrum = self._new_directions(features)
+        delicate |= features.shape[1] <= _FEW
+        basis, to_features, spectrum = self._new_directions(features, delicate)
         projection, residual, leverage = self._projected
-        ridges = torch.logspace(-22 if features.shape[1] <= _FEW else -12, 1, 27).to(basis)
+        ridges = torch.logspace(-22 if delicate else -12, 1, 27).to(basis)
         shrink = spectrum[:, None] / (spectrum[:, None] + ridges)
         weights = (basis.T @ residual)[:, None] * shrink
         misses = self._misses(
@@ -81,8 +88,8 @@ class LeastSquares:
         best = int((errors <= 1.01 * errors.min()).cumsum(0).argmax())
         coefficients = to_features @ weights[:, best]
         coefficients[: len(self.to_features)] += self.to_features @ projection
-        error = errors[best].item()
-        return Solution(self._coefficients(coefficients), error, misses[:, best].clone())
+        error, left = errors[best].item(), residual - basis @ weights[:, best]
+        return Solution(self._coefficients(coefficients), error, misses[:, best].clone(), left)
 
     def _coefficients(self, mixed: Tensor) -> Tensor:
         """From what `to_features` gives to the coefficients of the features themselves."""
@@ -96,12 +103,12 @@ class LeastSquares:
         leverage = torch.linalg.vector_norm(self.basis, dim=1).square()
         return projection, self.targets - self.basis @ projection, leverage
 
-    def _new_directions(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _new_directions(self, features: Tensor, delicate: bool) -> tuple[Tensor, Tensor, Tensor]:
         """What `features` add to the basis, and the relative size of each such direction."""
         design = features * self.root_weights[:, None]
         overlap = self.basis.T @ design
         rest = design.addmm(self.basis, overlap, alpha=-1)
-        if rest.shape[1] <= _FEW:
+        if delicate:
             again = self.basis.T @ rest
             rest, overlap = rest.addmm(self.basis, again, alpha=-1), overlap + again
             _, singular, rows = torch.linalg.svd(torch.linalg.qr(rest, mode="r").R, False)

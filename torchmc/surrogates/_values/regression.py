@@ -11,9 +11,11 @@ from torchmc._stateful import keys
 from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
+from torchmc.surrogates._values.models import GOOD_ENOUGH, Model
 from torchmc.surrogates._values.neural import Neural
 from torchmc.surrogates._values.ridges import Ridges
-from torchmc.surrogates._values.selection import Model, Selection
+from torchmc.surrogates._values.scaled import Scaled
+from torchmc.surrogates._values.selection import Selection
 from torchmc.surrogates._values.tails import Tails
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 from torchmc.surrogates._values.trained import (
@@ -34,17 +36,19 @@ _WORTH_TRAINING = 0.08
 # or, with no trained term yet, on a smaller one once so many points show the run to be long,
 _WORTH_REFINING, _MANY_POINTS = 0.02, 1200
 # and where it has failed, not again until there are this many times as many points. The same goes
-# for the search among kernels, once there are enough points to make that slow.
+# for the search for scales, and that among kernels once there are enough points to make it slow.
 _RETRY_GROWTH = 1.8
 # A fit with a smaller error has found the true form. It stands while it misses no point by more.
 _EXACT, _STILL_EXACT = 1e-5, 1e-3
 # What files call each kind of term.
+_SCALED = "Scaled"
 _TERM_KEYS: dict[Any, str] = {
     Quadratic: "Quadratic",
     Bends: "Bends",
     Radial: "Radial",
     Polynomial: "Polynomial",
     Gaussian: "Gaussian",
+    Scaled: _SCALED,
     Ridges: RIDGES,
     Neural: NEURAL,
 }
@@ -77,7 +81,7 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on _barren_on _tails",
+        "_trained_on _barren_on _unscaled_on _tails",
     )
     _uses_values, _uses_autograd = True, False
     error: float
@@ -87,6 +91,7 @@ class ValueRegression(Surrogate):
     _rank: int
     _trained_on: int
     _barren_on: int
+    _unscaled_on: int
     _bending: Tensor
     _centre: Tensor
     _whitening: Tensor
@@ -99,7 +104,7 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._keep(_trained_on=0, _barren_on=0)
+        self._keep(_trained_on=0, _barren_on=0, _unscaled_on=0)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls, self._tails = Walls(), Tails()
 
@@ -125,7 +130,8 @@ class ValueRegression(Surrogate):
             raise ValueError("values must hold at least two finite log densities, and no +inf.")
         if points.shape[1] != self._dim:
             self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
-            self._active, self._trained_on, self._barren_on, self.error = [], 0, 0, math.nan
+            self._active, self.error = [], math.nan
+            self._trained_on = self._barren_on = self._unscaled_on = 0
         level = finite.quantile(0.75).item() if level is None else level
         with threads_for(len(points) * quadratic_size(points.shape[1]), PER_THREAD_IN_A_FIT):
             cloud = Cloud.of(points, values, level, self._span)
@@ -150,9 +156,9 @@ class ValueRegression(Surrogate):
         spared = bool(kinds) and not noise
         if kinds:
             due &= self.error > _WORTH_TRAINING + noise
-        resting = self._barren_on <= count < _RETRY_GROWTH * self._barren_on
+        resting = _rests(self._barren_on, count)
         selection = self._selection(cloud, 0 if spared or resting else self.max_centers)
-        model = selection.quadratic() if spared and not due else selection.run(noise)
+        model = selection.quadratic() if spared and not due else self._search(selection)
         if selection.barren and count >= FEWEST_TO_TRAIN and not noise:
             self._barren_on = count
         tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
@@ -175,6 +181,24 @@ class ValueRegression(Surrogate):
                 return other, simpler
         return selection, model
 
+    def _search(self, selection: Selection) -> Model:
+        cloud, start, scaled = selection.cloud, selection.cloud.axes[:, :0], None
+        if _SCALED in self._active:
+            change = torch.linalg.solve(cloud.whitening, self._whitening)
+            start = change @ self._terms[_SCALED].directions
+        count = len(cloud.points)
+        # Scales take fewer points than a trained term, so they have had their chance by then.
+        wanting = not (self.error < GOOD_ENOUGH or self._learns_fast)
+        if cloud.dense and (start.numel() or (wanting and not _rests(self._unscaled_on, count))):
+            scaled = selection.scaled(start)
+        if scaled is not None and scaled.error < GOOD_ENOUGH:
+            return scaled
+        model = selection.run(self._noise)
+        if scaled is not None and scaled.beats(model, by=0.1):
+            return scaled
+        self._unscaled_on = self._unscaled_on if scaled is None else count
+        return model
+
     def _adopt(self, selection: Selection, model: Model, margin: float) -> None:
         cloud = selection.cloud
         terms = {_TERM_KEYS[type(term)]: term for term in model.assigned()}
@@ -189,6 +213,8 @@ class ValueRegression(Surrogate):
 
         # An accurate fit holds beyond the points, until its error has grown as a quartic's may.
         error = max(model.error, _EXACT / 10)
+        if _SCALED in terms:
+            self._terms[_SCALED].extend(error)
         margin += min(0.01 / error, 0.5 * error**-0.25)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
@@ -212,6 +238,13 @@ class ValueRegression(Surrogate):
     @property
     def _is_quadratic(self) -> bool:
         return not self._active
+
+    def _scales(self) -> Tensor | None:
+        if _SCALED not in self._active:
+            return None
+        term = self._terms[_SCALED]
+        directions = self._whitening @ term.directions
+        return torch.cat([(term.offsets - self._centre @ directions)[None], directions])
 
     def _cost(self) -> float:
         return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)
@@ -246,3 +279,8 @@ class ValueRegression(Surrogate):
         if self._walled:
             total = self._walls.add_gradient(total, white)
         return torch.nn.functional.linear(total, whitening)
+
+
+def _rests(failed_on: int, count: int) -> bool:
+    """Whether a search that failed on so many points is not yet worth repeating on `count`."""
+    return failed_on <= count < _RETRY_GROWTH * failed_on

@@ -1,17 +1,16 @@
 """Choosing which terms to add to the quadratic, by leave-one-out error."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmc.surrogates._values.cloud import Cloud
-from torchmc.surrogates._values.least_squares import LeastSquares, Solution
-from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial, Term
+from torchmc.surrogates._values.least_squares import LeastSquares
+from torchmc.surrogates._values.models import GOOD_ENOUGH, Base, Model, try_term
+from torchmc.surrogates._values.scale_finding import find_scales
+from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 
-# An error, in nats, that costs about 1% of acceptance; no richer model is tried below it.
-_GOOD_ENOUGH = 0.015
 # The error that a perfect fit shows, in standard deviations of the noise.
 _ERROR_OF_NOISE = 0.7
 _TRIAL_CENTRES = 128
@@ -19,43 +18,6 @@ _POLYNOMIAL_WIDTH = 1.5
 _MAX_RANK = 4
 # Beside a quadratic with more coefficients, further terms cost much time and see too little.
 MAX_RICH = 2000
-
-
-class Model(NamedTuple):
-    """Terms, the quadratic first, and their joint solution."""
-
-    terms: list[Term]
-    solution: Solution
-
-    @property
-    def error(self) -> float:
-        return self.solution.error
-
-    def beats(self, other: "Model", by: float) -> bool:
-        return self.error < (1 - by) * other.error - 0.002
-
-    def assigned(self) -> list[Term]:
-        rest = self.solution.coefficients
-        for term in self.terms:
-            rest = term.assign(rest)
-        return self.terms
-
-
-class Base(NamedTuple):
-    """Unpenalised terms, on which one more can be tried."""
-
-    terms: list[Term]
-    regression: LeastSquares
-
-    @property
-    def spare(self) -> int:
-        """The effective number of points less the number of coefficients."""
-        return int(self.regression.root_weights.sum()) - self.regression.basis.shape[1]
-
-
-def try_term(cloud: Cloud, base: Base, term: Term) -> Model:
-    """Fit `base` and `term` together."""
-    return Model([*base.terms, term], base.regression.solve_with(term.features(cloud.points)))
 
 
 class Selection:
@@ -91,18 +53,25 @@ class Selection:
     def quadratic(self) -> Model:
         return Model(self.plain.terms, self.plain.regression.solve())
 
+    def scaled(self, start: Tensor) -> Model | None:
+        """The best model with a `Scaled` term, going on from its directions `start` `[D, K]`."""
+        return find_scales(self.cloud, self.plain, self._bends(), start)
+
+    def _bends(self) -> Bends:
+        cloud = self.cloud
+        num_knots = max(2, min(8, self.plain.spare // (8 * len(cloud.axes))))
+        return Bends.along(cloud.axes, cloud.within(2), num_knots)
+
     def run(self, noise: float = 0.0) -> Model:
         """The best model, for values whose noise has the standard deviation `noise`."""
         cloud, dim = self.cloud, self.cloud.points.shape[1]
         plain = rich = self.plain
         best = self.quadratic()
-        if best.error < _GOOD_ENOUGH:
+        if best.error < GOOD_ENOUGH:
             return best
-        num_knots = max(2, min(8, plain.spare // (8 * dim)))
-        bends = Bends.along(cloud.axes, cloud.within(2), num_knots)
         radial = Radial(dim * cloud.points.new_tensor([0.1, 0.4, 1.6]))
-        for term in (bends, radial):
-            if best.error < _GOOD_ENOUGH or rich.spare < 2 * term.size():
+        for term in (self._bends(), radial):
+            if best.error < GOOD_ENOUGH or rich.spare < 2 * term.size():
                 continue
             model = try_term(self.cloud, rich, term)
             if model.beats(best, by=0.1):
@@ -111,11 +80,11 @@ class Selection:
                 if wider.solve().error < 1.05 * best.error:
                     rich = Base(model.terms, wider)
         affordable = self.max_centers and rich.spare >= 30 and plain.terms[0].size() <= MAX_RICH
-        if best.error < _GOOD_ENOUGH or not affordable:
+        if best.error < GOOD_ENOUGH or not affordable:
             return best
         if self.rank:
             quartic = self._try_quartic(plain, self.rank)
-            if quartic.error < 3 * _GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
+            if quartic.error < 3 * GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
         model = self._search_quartics(plain, model if model.beats(best, by=0.03) else best)
@@ -177,7 +146,7 @@ class Selection:
         if base is not plain:
             # Extra terms slow every leapfrog step and extrapolate badly, so they must earn a place.
             lean = self._try_kernel(plain, kind, few)
-            if not best.beats(lean, by=0.2) or lean.error < 2 * _GOOD_ENOUGH:
+            if not best.beats(lean, by=0.2) or lean.error < 2 * GOOD_ENOUGH:
                 base, best = plain, lean
         for _ in range(3):
             previous, self.bending = self.bending, self._bending(best)
@@ -188,7 +157,7 @@ class Selection:
             best = min(best, model, key=lambda model: model.error)
             if not again:
                 break
-        if most > 1.3 * few and _GOOD_ENOUGH <= best.error < 1.02 * to_beat:
+        if most > 1.3 * few and GOOD_ENOUGH <= best.error < 1.02 * to_beat:
             model = self._try_kernel(base, kind, most)
             if model.beats(best, by=0.05):
                 best = model

@@ -7,9 +7,10 @@ from torch import Tensor
 from torchmc._rng import seeded
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
 from torchmc.surrogates._values.least_squares import typical_error
+from torchmc.surrogates._values.models import Base, Model, try_term
 from torchmc.surrogates._values.neural import fit_neural
 from torchmc.surrogates._values.ridges import Ridges, find_ridges
-from torchmc.surrogates._values.selection import MAX_RICH, Base, Model, try_term
+from torchmc.surrogates._values.selection import MAX_RICH
 from torchmc.surrogates._values.terms import Term
 from torchmc.surrogates._values.turning import distinct_axes, splines, turned
 
