@@ -16,6 +16,7 @@ from torchmc.surrogates._values.neural import Neural
 from torchmc.surrogates._values.ridges import Ridges
 from torchmc.surrogates._values.scaled import Scaled
 from torchmc.surrogates._values.selection import Selection
+from torchmc.surrogates._values.student import Student
 from torchmc.surrogates._values.tails import Tails
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 from torchmc.surrogates._values.trained import (
@@ -48,6 +49,7 @@ _TERM_KEYS: dict[Any, str] = {
     Radial: "Radial",
     Polynomial: "Polynomial",
     Gaussian: "Gaussian",
+    Student: "Student",
     Scaled: _SCALED,
     Ridges: RIDGES,
     Neural: NEURAL,
@@ -215,6 +217,8 @@ class ValueRegression(Surrogate):
         error = max(model.error, _EXACT / 10)
         if _SCALED in terms:
             self._terms[_SCALED].extend(error)
+            # A funnel's mouth lies far below its neck, and yet holds much of the mass.
+            seen = cloud.points[(cloud.depths <= 2) | (model.solution.misses < GOOD_ENOUGH)]
         margin += min(0.01 / error, 0.5 * error**-0.25)
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2

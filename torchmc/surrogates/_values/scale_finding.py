@@ -53,23 +53,21 @@ def find_scales(cloud: Cloud, plain: Base, bends: Term, start: Tensor) -> Model 
     """
     room = min(_MOST_COEFFICIENTS, plain.spare / _POINTS_PER_COEFFICIENT)
     most = min(_MOST_SCALES, len(start) - 1, int(room / plain.terms[0].size()))
+    # When the level rises, few points are left near it, but the deeper ones still fix known scales.
+    most = max(most, start.shape[1])
     if not most:
         return None
     suspects = _suspects(cloud, plain, plain.regression.solve())[:, :most]
     if not (start.numel() or suspects.numel()):
         return None
-    best = _turned(cloud, plain, [start[:, :most]] if start.numel() else _guesses(suspects[:, :1]))
+    best = _turned(cloud, plain, [start] if start.numel() else _guesses(suspects[:, :1]))
+    best = _with_bends(cloud, best, bends)
     if best.term.size() < suspects.shape[1] and best.solution.error > GOOD_ENOUGH:
         # A single direction settles between scales of like strength, and hides them all.
-        together = _turned(cloud, plain, _guesses(suspects))
+        together = _with_bends(cloud, _turned(cloud, plain, _guesses(suspects)), bends)
         best = together if together.beats(best.solution, by=_CLEARLY) else best
     if not best.beats(plain.regression.solve(), by=_CLEARLY):
         return Model(plain.terms, plain.regression.solve())
-    # The prior of a scale is seldom log-normal, and the misfit would bend its direction.
-    if best.solution.error > _NEGLIGIBLE and plain.spare > 3 * bends.size():
-        rich = Base([*plain.terms, bends], plain.regression.extended(bends.features(cloud.points)))
-        bent = _turned(cloud, rich, [best.term.directions])
-        best = bent if bent.beats(best.solution, by=0.1) else best
     while best.term.size() < most and best.solution.error > GOOD_ENOUGH:
         weaker = _suspects(cloud, best.base, best.solution)[:, :1]
         if not weaker.numel():
@@ -80,6 +78,17 @@ def find_scales(cloud: Cloud, plain: Base, bends: Term, start: Tensor) -> Model 
             break
         best = wider
     return _never_positive(cloud, best)
+
+
+def _with_bends(cloud: Cloud, fit: _Fit, bends: Term) -> _Fit:
+    """The prior of a scale is seldom log-normal, and the misfit would pass for another scale."""
+    terms, regression = fit.base
+    promising = fit.beats(regression.solve(), by=_CLEARLY)
+    if not (promising and fit.solution.error > _NEGLIGIBLE and fit.base.spare > 3 * bends.size()):
+        return fit
+    rich = Base([*terms, bends], regression.extended(bends.features(cloud.points)))
+    bent = _turned(cloud, rich, [fit.term.directions])
+    return bent if bent.beats(fit.solution, by=0.1) else fit
 
 
 def _guesses(axes: Tensor) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torchmc.surrogates._values.cloud import Cloud
 from torchmc.surrogates._values.least_squares import LeastSquares
 from torchmc.surrogates._values.models import GOOD_ENOUGH, Base, Model, try_term
 from torchmc.surrogates._values.scale_finding import find_scales
+from torchmc.surrogates._values.student import find_student
 from torchmc.surrogates._values.terms import Bends, Gaussian, Polynomial, Quadratic, Radial
 
 # The error that a perfect fit shows, in standard deviations of the noise.
@@ -69,8 +70,11 @@ class Selection:
         best = self.quadratic()
         if best.error < GOOD_ENOUGH:
             return best
+        student = find_student(cloud, plain) if cloud.dense else None
+        if student is not None and student.error < GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
+            return student
         radial = Radial(dim * cloud.points.new_tensor([0.1, 0.4, 1.6]))
-        for term in (self._bends(), radial):
+        for term in (self._bends(), radial if student is None else student.terms[-1]):
             if best.error < GOOD_ENOUGH or rich.spare < 2 * term.size():
                 continue
             model = try_term(self.cloud, rich, term)
