@@ -19,10 +19,14 @@ from torchmc._stateful import Stateful, keys
 
 # One for each orthant, within these bounds.
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 16
-# Student's t, with tails as heavy as the surrogate's own. It is even, for `_candidates`.
+# Student's t, with tails as heavy as the surrogate's own.
 _DEGREES = 4
 # Its scale, in standard deviations of typical points.
 _SCALE = 0.87
+# If the median point lies within this share of the usual squared distance, a few outliers make the
+# covariance, as they do with under 3 degrees of freedom. Candidates then follow Cauchy's density,
+# which so many rounds of reweighting fit.
+_OUTLYING, _REWEIGHTINGS = 0.3, 8
 # In more dimensions few candidates are any good, and drawing them costs more than a trajectory.
 _MAX_DIM = 20
 _MAX_STAY = 0.3
@@ -55,15 +59,17 @@ class Jumps(Stateful):
         useful: Whether candidates are taken often enough to be worth drawing.
     """
 
-    _keys = keys("centre root inverse useful stretch")
+    _keys = keys("centre root inverse useful stretch degrees")
     centre: Tensor
     root: Tensor
     inverse: Tensor
     useful: bool
+    degrees: int
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self._keep(centre=like[:0, 0], root=like[:0], inverse=like[:0], useful=False)
+        self._keep(degrees=_DEGREES)
         self.stretch = Stretch(like)
 
     @property
@@ -92,9 +98,19 @@ class Jumps(Stateful):
     def _shape(self, cloud: Tensor) -> None:
         heavy = self.stretch.split(cloud, torch.ones_like(cloud[:, :1]))[0]
         identity = torch.eye(heavy.shape[1]).to(cloud)
-        self.centre = heavy.mean(0)
-        self.root = _SCALE * cholesky_or(shrunk_covariance(heavy), identity)
-        self.inverse = torch.linalg.solve_triangular(self.root, identity, upper=False)
+
+        def distances(centre: Tensor, covariance: Tensor) -> Tensor:
+            self.centre, self.root = centre, cholesky_or(covariance, identity)
+            self.inverse = torch.linalg.solve_triangular(self.root, identity, upper=False)
+            return linear(heavy - centre, self.inverse).square().sum(1)
+
+        squares = distances(heavy.mean(0), _SCALE**2 * shrunk_covariance(heavy))
+        usual = squares.mean() * (1 - 2 / (3 * len(identity)))  # the median of a chi-square
+        self.degrees = 1 if squares.median() < _OUTLYING * usual else _DEGREES
+        for _ in range(_REWEIGHTINGS * (self.degrees == 1)):
+            weights = 1 / (1 + squares)
+            covariance = heavy.T.cov(correction=0, aweights=weights).view_as(identity)
+            squares = distances(weights @ heavy / weights.sum(), covariance)
 
     def _stay(self, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
         """The chance that a jump from one of `starts` is refused."""
@@ -105,11 +121,12 @@ class Jumps(Stateful):
 
     def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
-        white = _candidates((count, power.shape[0], self._num_candidates), self.centre)
+        white = self._candidates(count, power.shape[0], self._num_candidates)
         points = self.centre.addcmul(linear(white, self.root), power.rsqrt().unsqueeze(1))
         points, rarities = self.stretch.complete(points, power)
         levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
-        weights = _weights(levels + rarities, white).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        weights = self._weights(levels + rarities, white)
+        weights.nan_to_num_(-math.inf, -math.inf, -math.inf)
         shares = weights.softmax(2)
         chosen = (shares / torch.rand_like(shares).log_()).argmin(2, keepdim=True)
         ends = points.gather(2, chosen.unsqueeze(3).expand(-1, -1, -1, points.shape[3])).squeeze(2)
@@ -130,18 +147,18 @@ class Jumps(Stateful):
 
     def _weights_at(self, position: Tensor, level: Tensor, power: Tensor) -> Tensor:
         heavy, rarity = self.stretch.split(position, power)
-        return _weights(level + rarity, linear(heavy - self.centre, self.inverse) * power.sqrt())
+        white = linear(heavy - self.centre, self.inverse) * power.sqrt()
+        return self._weights(level + rarity, white)
 
+    def _candidates(self, *shape: int) -> Tensor:
+        """Standard t vectors `[*shape, D]`."""
+        # In single precision, normal numbers take a fifth of the time.
+        sizes = [len(self.centre), self.degrees]
+        normal = self.centre.new_empty(*shape, sum(sizes), dtype=torch.float32).normal_()
+        above, below = normal.to(self.centre).split(sizes, -1)
+        return above * below.square().mean(-1, keepdim=True).rsqrt_()
 
-def _candidates(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Standard t vectors `[*shape, D]`. Logs of uniform numbers add up to half a chi-square."""
-    # In single precision, normal numbers take a fifth of the time.
-    normal = like.new_empty(*shape, len(like), dtype=torch.float32).normal_().to(like)
-    logs = like.new_empty(_DEGREES // 2, *shape, 1).uniform_().log_()
-    return normal * logs.mean(0).neg_().rsqrt_()
-
-
-def _weights(levels: Tensor, white: Tensor) -> Tensor:
-    """`levels` less the log density of the candidates at `white`, up to a constant."""
-    spreads = ((white * white).sum(-1) + _DEGREES).log_()
-    return levels.add(spreads, alpha=(_DEGREES + white.shape[-1]) / 2)
+    def _weights(self, levels: Tensor, white: Tensor) -> Tensor:
+        """`levels` less the log density of the candidates at `white`, up to a constant."""
+        spreads = ((white * white).sum(-1) + self.degrees).log_()
+        return levels.add(spreads, alpha=(self.degrees + white.shape[-1]) / 2)
