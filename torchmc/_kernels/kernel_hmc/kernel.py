@@ -98,11 +98,11 @@ class KernelHMC(Dynamics):
             return 8
         # Chains share the fit and the time per leapfrog step, so more are better until they
         # become too short to judge, or spend too much on the first steps of warm-up.
-        shortest, most = 600, 32
+        shortest, most = 400, 48
         if self._may_emulate:  # it needs few steps to learn, and makes slow ones
-            shortest = 150
-        elif dim <= 3 and not self._noisy:  # those steps are few, and one jump forgets the start
-            shortest, most = 400, 48
+            shortest, most = 150, 32
+        elif dim <= 10 and not self._noisy:  # those steps are few, and a jump forgets the start
+            shortest, most = 300, 64
         return max(4, min(most, max_evaluations // shortest))
 
     def _suggest_warmup(self, dim: int, num_chains: int, max_evaluations: int | None) -> int:
