@@ -150,6 +150,18 @@ def eight_schools():
     return Problem(log_density, np.zeros(10), exact=np.c_[offsets, mean, np.log(spread)])
 
 
+def centred_schools():
+    """The same posterior in the schools' own effects, where it is a funnel."""
+    offsets = eight_schools()
+
+    def log_density(x):
+        return offsets.log_density(np.r_[(x[:8] - x[8]) / np.exp(x[9]), x[8:]]) - 8 * x[9]
+
+    exact = offsets.exact.copy()
+    exact[:, :8] = exact[:, 8:9] + np.exp(exact[:, 9:]) * exact[:, :8]
+    return Problem(log_density, np.zeros(10), exact=exact)
+
+
 def trend():
     """A line through 60 uncentred years: scales far apart, and a correlation near -1."""
     years = np.arange(1950.0, 2010)
@@ -177,6 +189,7 @@ PROBLEMS = {
     "lotka-volterra": lotka_volterra,
     "garch": garch,
     "eight-schools": eight_schools,
+    "centred-schools": centred_schools,
     "trend": trend,
     "skewed-banana": skewed_banana,
     "noisy-banana": partial(banana, noise=1.0),

@@ -70,6 +70,31 @@ def test_two_scales_are_both_found():
     assert scales.shape[1] == 2
 
 
+def test_scales_are_kept_when_few_points_lie_near_a_new_level():
+    points = from_funnel(normal(300, 5))
+    surrogate, points = ValueRegression().fit(points, funnel(points)), points[:70]
+    surrogate.error = math.nan  # or else it would stand
+    surrogate.refit(points, funnel(points), level=funnel(points).max().item() + 3)
+    assert surrogate._scales() is not None
+    assert surrogate.error < 1e-3
+
+
+def test_a_fit_at_the_level_of_the_neck_holds_in_the_mouth():
+    points, mouth = from_funnel(normal(1500, 5)), from_funnel(normal(200, 5))
+    mouth = torch.cat([mouth[:, :1] + 3, 1 + (mouth[:, 1:] - 1) * math.exp(3)], 1)
+    surrogate = ValueRegression().fit(points, funnel(points))
+    surrogate.error = math.nan  # or else it would stand
+    surrogate.refit(points, funnel(points), level=funnel(points).max().item())
+    errors = funnel(mouth) - surrogate(mouth) - (funnel(points) - surrogate(points)).median()
+    assert errors.abs().quantile(0.75) < 0.05
+
+
+def test_a_hierarchy_keeps_its_one_scale_on_the_way_up_from_a_poor_start():
+    chains = sample(centred_schools, np.full(10, 60.0) * (np.arange(10) != 1), max_evaluations=9000)
+    assert chains.kernel.surrogate._scales().shape[1] == 1
+    assert mc.diagnostics.ess(chains.samples, kind="tail").min() > 1500
+
+
 @pytest.mark.parametrize("noise", [0.0, 1.0])
 def test_no_scale_is_found_in_a_banana(noise):
     banana = mc.toys.Banana(5, twist=0.1).double()

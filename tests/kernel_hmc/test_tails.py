@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -19,12 +20,15 @@ def skewed(x):
     return (2 * x - x.exp()).sum(1)
 
 
+@pytest.mark.parametrize("degrees", [4, 1])
 @pytest.mark.parametrize("power", [1.0, 0.4])
-def test_ill_shaped_jumps_leave_a_power_of_the_density_invariant(power):
+def test_ill_shaped_jumps_leave_a_power_of_the_density_invariant(power, degrees):
     exact = torch.distributions.Gamma(2 * power, power).sample((8000, 3)).double().log()
     jumps, allowed = Jumps(exact), torch.arange(len(exact)) > 0
     cloud = 1 + 0.7 * torch.randn_like(exact)
+    cloud[:50] *= 1 if degrees == 4 else 100
     jumps.fit(cloud, cloud[:64], skewed)
+    assert jumps.degrees == degrees
     position, level, powers = exact, power * skewed(exact), torch.full_like(exact[:, :1], power)
     for offer in jumps.offers(5, powers, skewed):
         position, level = jumps.step(position, level, powers, allowed, offer)
@@ -33,6 +37,15 @@ def test_ill_shaped_jumps_leave_a_power_of_the_density_invariant(power):
     torch.testing.assert_close(level, power * skewed(position))
     law = stats.gamma(2 * power, scale=1 / power)
     assert stats.kstest(position.exp().flatten(), law.cdf).pvalue > 1e-4
+
+
+def test_cauchys_tails_are_sampled_in_full():
+    target = mc.BlackBox(lambda x: -2.5 * np.log1p((x**2).sum(1)), vectorized=True)
+    chains = mc.sample(target, init=np.ones(4), max_evaluations=10_000, seed=0, progress=False)
+    far = (chains.samples.abs() > stats.cauchy.isf(0.005)).double()
+    sizes = mc.diagnostics.ess(far)
+    assert ((far.mean((0, 1)) - 0.01).abs() < 4 * (0.0099 / sizes).sqrt()).all()
+    assert sizes.min() > 3000
 
 
 def state_of(points, function):

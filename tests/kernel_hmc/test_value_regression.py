@@ -32,7 +32,7 @@ def behind_a_wall(x):
 
 SHAPES = {
     "Bends": (10, lambda x: (2 * x - x.exp()).sum(1)),
-    "Radial": (10, lambda x: -7 * (1 + x.square().sum(1) / 4).log()),
+    "Student": (10, lambda x: -7 * (1 + x.square().sum(1) / 4).log()),
     "Polynomial": (5, lambda x: -0.5 * x.square().sum(1) - (x[:, 1] - x[:, 0] ** 2).square()),
     "Gaussian": (3, lambda x: -0.5 * x.square().sum(1) + (2 * x[:, 0] * x[:, 1]).sin()),
 }
@@ -56,6 +56,13 @@ def test_closed_form_gradient_is_that_of_the_density_near_and_far(name):
     torch.testing.assert_close(surrogate.gradient(points), expected, rtol=1e-6, atol=1e-6)
 
 
+def test_too_few_points_for_students_t_get_a_radial_term():
+    function, points = SHAPES["Student"][1], normal(150, 10) / normal(150, 4).std(1, keepdim=True)
+    surrogate = fit(function, points)
+    assert "Radial" in surrogate._active
+    torch.testing.assert_close(surrogate.gradient(points), slope_of(surrogate.log_density, points))
+
+
 def test_a_badly_scaled_gaussian_is_exact_from_points_that_are_not_its_draws():
     mixing = torch.linalg.qr(normal(6, 6)).Q / torch.logspace(-5, 5, 6).double()[:, None]
 
@@ -76,6 +83,17 @@ def test_a_rotated_banana_is_exact_beyond_the_points_seen():
     far = draws[(draws[:, 0].abs() - 13).abs() < 1] @ rotation
     surrogate = fit(lambda x: banana(x @ rotation.T), near)
     assert (surrogate.log_density(far) - banana(far @ rotation.T)).std() < 0.01
+
+
+def test_students_t_is_exact_far_beyond_lopsided_points():
+    mixing = torch.eye(6).double() + 0.3 * normal(6, 6)
+
+    def function(x):
+        return -4 * ((x - 1) @ mixing).square().sum(1).log1p()
+
+    surrogate, far = fit(function, normal(400, 6) @ mixing.inverse() + 0.8), 10 * normal(500, 6)
+    residuals = surrogate.log_density(far) - function(far)
+    assert (residuals - residuals.median()).abs().quantile(0.9) < 0.01
 
 
 @pytest.mark.parametrize("void", [-math.inf, math.nan, -1e10])

@@ -19,6 +19,9 @@ from torchmc._state import State
 _MAX_RHAT = 1.05
 _MIN_ESS = 100
 _LONG_STAY = 50
+# A stay must fill a quarter of a chain. With many chains it must fill up to half, to hold this
+# share of all the draws.
+_HARMFUL_STAY = 1 / 128
 _FEWEST_DRAWS = 4
 
 _GO_ON = "Run longer: a checkpointed or saved run goes on with resume=True"
@@ -108,8 +111,9 @@ def _shortfall(run: Run) -> Iterator[str]:
 
 
 def _stuck(sampler: Sampler, num_chains: int, longest_stay: int, num_steps: int) -> Iterator[str]:
+    share = min(max(1 / 4, _HARMFUL_STAY * num_chains), 1 / 2)
     # Among many healthy chains, one will have a long streak of rejections by chance.
-    if longest_stay >= max(_LONG_STAY + 5 * math.log(num_chains), num_steps / 4):
+    if longest_stay >= max(_LONG_STAY + 5 * math.log(num_chains), share * num_steps):
         remedy = "Look for a spike or a jump in the target"
         if sampler.density.traits.noisy:
             remedy = "Lower the noise of the likelihood's estimate"

@@ -168,6 +168,10 @@ class Surrogate(Stateful):
         """`[1 + D, K]`, from 1 and a point to the logs of precisions that vary, if any is known."""
         return None
 
+    def _degrees(self) -> float:
+        """Its degrees of freedom, if it is known to fall as Student's t does; or else inf."""
+        return math.inf
+
     def _cost(self) -> float:
         """Roughly how long `_gradient` takes on a few points, if a quadratic takes 1."""
         return 2.0

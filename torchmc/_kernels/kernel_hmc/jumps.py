@@ -23,10 +23,10 @@ _FEWEST_CANDIDATES, _MOST_CANDIDATES = 8, 16
 _DEGREES = 4
 # Its scale, in standard deviations of typical points.
 _SCALE = 0.87
-# If the median point lies within this share of the usual squared distance, a few outliers make the
-# covariance, as they do with under 3 degrees of freedom. Candidates then follow Cauchy's density,
-# which so many rounds of reweighting fit.
-_OUTLYING, _REWEIGHTINGS = 0.3, 8
+# With fewer degrees of freedom, outliers make the covariance, and the median point lies within this
+# share of the usual squared distance. Candidates then follow Cauchy's density, which so many rounds
+# of reweighting fit.
+_FEW_DEGREES, _OUTLYING, _REWEIGHTINGS = 2.5, 0.3, 8
 # In more dimensions few candidates are any good, and drawing them costs more than a trajectory.
 _MAX_DIM = 20
 _MAX_STAY = 0.3
@@ -57,6 +57,7 @@ class Jumps(Stateful):
 
     Attributes:
         useful: Whether candidates are taken often enough to be worth drawing.
+        degrees: Their degrees of freedom.
     """
 
     _keys = keys("centre root inverse useful stretch degrees")
@@ -76,17 +77,27 @@ class Jumps(Stateful):
     def _num_candidates(self) -> int:
         return min(max(2 ** len(self.centre), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
 
-    def fit(self, cloud: Tensor, starts: Tensor, height: Callable[[Tensor], Tensor]) -> float:
-        """Shape the candidates like `cloud`, and return the correlation that one jump leaves."""
+    def fit(
+        self,
+        cloud: Tensor,
+        starts: Tensor,
+        height: Callable[[Tensor], Tensor],
+        degrees: float = math.inf,
+    ) -> float:
+        """Shape the candidates like `cloud`, and return the correlation that one jump leaves.
+
+        Args:
+            degrees: Of the tails, if that is known. A cloud of typical points shows little of them.
+        """
         self.useful = False
         if cloud.shape[1] > _MAX_DIM and not self.stretch.fitted:
             return 1.0
-        self._shape(cloud)
+        self._shape(cloud, degrees)
         # Chains that could not jump have seen little of a funnel, so candidates find its length.
         for _ in range(_ROUNDS * self.stretch.fitted):
             cloud = self.offers(1, cloud.new_ones(_NUM_CHOICES, 1), height)[0].end
             starts = cloud[: len(starts)]
-            self._shape(cloud)
+            self._shape(cloud, degrees)
         self.useful = self._stay(starts, height) < _MAX_STAY
         if not self.useful:
             return 1.0
@@ -95,7 +106,7 @@ class Jumps(Stateful):
         scarcest = cloud[weights.topk(math.ceil(_TAIL_SHARE * len(cloud))).indices]
         return max(1 / self._num_candidates, self._stay(scarcest, height))
 
-    def _shape(self, cloud: Tensor) -> None:
+    def _shape(self, cloud: Tensor, degrees: float) -> None:
         heavy = self.stretch.split(cloud, torch.ones_like(cloud[:, :1]))[0]
         identity = torch.eye(heavy.shape[1]).to(cloud)
 
@@ -106,7 +117,8 @@ class Jumps(Stateful):
 
         squares = distances(heavy.mean(0), _SCALE**2 * shrunk_covariance(heavy))
         usual = squares.mean() * (1 - 2 / (3 * len(identity)))  # the median of a chi-square
-        self.degrees = 1 if squares.median() < _OUTLYING * usual else _DEGREES
+        outlying = degrees < _FEW_DEGREES or squares.median() < _OUTLYING * usual
+        self.degrees = 1 if outlying else _DEGREES
         for _ in range(_REWEIGHTINGS * (self.degrees == 1)):
             weights = 1 / (1 + squares)
             covariance = heavy.T.cov(correction=0, aweights=weights).view_as(identity)

@@ -45,7 +45,7 @@ def tune_trajectories(kernel: Dynamics, cloud: Tensor, miss: float) -> None:
     # A fit to draws may be flat far away, and a poor fit is best followed in short moves,
     # unless those cannot get along a funnel.
     if whole and (miss < _MAX_MISS_TO_JUMP or kernel.jumps.stretch.fitted):
-        goal /= kernel.jumps.fit(cloud, starts, kernel._height) ** 2
+        goal /= kernel.jumps.fit(cloud, starts, kernel._height, kernel.surrogate._degrees()) ** 2
     needed = math.ceil(math.log(goal) / math.log(memory))
     kernel.num_segments = max(1, min(needed, most // kernel.num_leaps))
 

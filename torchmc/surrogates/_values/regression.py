@@ -42,14 +42,14 @@ _RETRY_GROWTH = 1.8
 # A fit with a smaller error has found the true form. It stands while it misses no point by more.
 _EXACT, _STILL_EXACT = 1e-5, 1e-3
 # What files call each kind of term.
-_SCALED = "Scaled"
+_SCALED, _STUDENT = "Scaled", "Student"
 _TERM_KEYS: dict[Any, str] = {
     Quadratic: "Quadratic",
     Bends: "Bends",
     Radial: "Radial",
     Polynomial: "Polynomial",
     Gaussian: "Gaussian",
-    Student: "Student",
+    Student: _STUDENT,
     Scaled: _SCALED,
     Ridges: RIDGES,
     Neural: NEURAL,
@@ -64,10 +64,10 @@ class ValueRegression(Surrogate):
     """A log density fitted to its own values by weighted ridge regression.
 
     The fit is a quadratic plus whichever of these lower its leave-one-out error: splines along
-    each coordinate, a radial term, and a Gaussian or quartic kernel in a learned metric. Where
-    those fall short, it trains splines along learned directions, or a small network. Points far
-    below the typical value count for little, and values of `-inf` teach it flat walls. Unlike
-    score matching it needs no draws from the density, only points where the density is known.
+    each coordinate, terms for heavy tails and for funnels, and a Gaussian or quartic kernel in a
+    learned metric. Where those fall short, it trains splines along learned directions, or a small
+    network. Points far below the typical value count for little, and values of `-inf` teach it flat
+    walls. Unlike score matching it needs no draws from the density, only points where it is known.
 
     Args:
         max_centers: The most centres that the kernel term may use.
@@ -219,7 +219,9 @@ class ValueRegression(Surrogate):
             self._terms[_SCALED].extend(error)
             # A funnel's mouth lies far below its neck, and yet holds much of the mass.
             seen = cloud.points[(cloud.depths <= 2) | (model.solution.misses < GOOD_ENOUGH)]
-        margin += min(0.01 / error, 0.5 * error**-0.25)
+        # Beside a logarithm, only the quadratic's errors grow.
+        power = 2 if self._active == [_STUDENT] else 4
+        margin += min(0.01 / error, 0.5 * error ** (-1 / power))
         low, high = seen.amin(0).clamp(max=-0.5), seen.amax(0).clamp(min=0.5)
         self._low, self._high = low - margin * (high - low) / 2, high + margin * (high - low) / 2
 
@@ -249,6 +251,12 @@ class ValueRegression(Surrogate):
         term = self._terms[_SCALED]
         directions = self._whitening @ term.directions
         return torch.cat([(term.offsets - self._centre @ directions)[None], directions])
+
+    def _degrees(self) -> float:
+        if _STUDENT not in self._active:
+            return math.inf
+        degrees = -2 * self._terms[_STUDENT].coefficients.item() - self._dim
+        return degrees if degrees > 0 else math.inf  # then the quadratic makes the tails
 
     def _cost(self) -> float:
         return 1 + 0.3 * self._walled + sum(self._terms[name].cost() for name in self._active)

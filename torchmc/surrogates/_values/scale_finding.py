@@ -128,7 +128,7 @@ def _turned(cloud: Cloud, base: Base, guesses: list[Tensor]) -> _Fit:
         return _Fit(term, base, solution)
 
     best = min(map(fit, guesses), key=lambda each: each.solution.error)
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MOST_STEPS if best.beats(base.regression.solve(), by=0.0) else 0):
         before, directions = best.solution.error, best.term.directions
         if before < _EXACT:
             break
