@@ -101,7 +101,9 @@ class KernelHMC(Dynamics):
         shortest, most = 400, 48
         if self._may_emulate:  # it needs few steps to learn, and makes slow ones
             shortest, most = 150, 32
-        elif dim <= 10 and not self._noisy:  # those steps are few, and a jump forgets the start
+        elif self._noisy:  # scouts reach the tails more slowly, and lucky estimates hold chains
+            shortest = 500
+        elif dim <= 10:  # those steps are few, and a jump forgets the start
             shortest, most = 300, 64
         return max(4, min(most, max_evaluations // shortest))
 
