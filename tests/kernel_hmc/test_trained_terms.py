@@ -11,9 +11,11 @@ from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc.surrogates import ValueRegression
 from torchmc.surrogates._values import ridges
 from torchmc.surrogates._values.cloud import Cloud
+from torchmc.surrogates._values.models import Model
 from torchmc.surrogates._values.selection import Selection
 from torchmc.surrogates._values.tails import Tails
-from torchmc.surrogates._values.trained import held_out
+from torchmc.surrogates._values.terms import Gaussian, Polynomial
+from torchmc.surrogates._values.trained import best_trained, held_out
 from torchmc.surrogates._values.turning import distinct_axes, turned
 
 
@@ -62,6 +64,27 @@ def test_its_gradient_is_that_of_the_density_and_survives_the_state_dict(term):
     points = normal(100, SHAPES[term][0]) * torch.logspace(-1, 2, 100)[:, None]
     expected = torch.func.grad(lambda x: surrogate.log_density(x).sum())(points)
     torch.testing.assert_close(loaded.gradient(points), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_network_replaces_a_slightly_closer_fit_only_if_that_is_by_a_gaussian_term():
+    points, identity = normal(900, 8), torch.eye(8, dtype=torch.float64)
+    values = shared_scale(points)
+    cloud = Cloud.of(points, values, values.median().item())
+    selection, held = Selection(cloud, identity, 2.0, 0, 0), held_out(points[cloud.kept])
+
+    def winner(rival):
+        return best_trained(["Neural"], cloud, held, selection.plain, rival, {})
+
+    solution = winner(selection.quadratic()).solution
+
+    def stays(kind, share):
+        closer = solution._replace(misses=share * solution.misses)
+        rival = Model([kind(cloud.points[:5], identity)], closer)
+        return winner(rival) is rival
+
+    assert not stays(Gaussian, 0.7)
+    assert stays(Gaussian, 0.3)
+    assert stays(Polynomial, 0.7)
 
 
 def test_a_network_follows_a_change_of_coordinates():

@@ -34,8 +34,8 @@ _TAIL_POWER = 4.0
 _FIRST_WIDTH = 2.0
 # Training takes seconds. It is tried only on an error above this many nats, beyond any noise,
 _WORTH_TRAINING = 0.08
-# or, with no trained term yet, on a smaller one once so many points show the run to be long,
-_WORTH_REFINING, _MANY_POINTS = 0.02, 1200
+# or, with no trained term yet, on this smaller one,
+_WORTH_REFINING = 0.02
 # and where it has failed, not again until there are this many times as many points. The same goes
 # for the search for scales, and that among kernels once there are enough points to make it slow.
 _RETRY_GROWTH = 1.8
@@ -163,8 +163,7 @@ class ValueRegression(Surrogate):
         model = selection.quadratic() if spared and not due else self._search(selection)
         if selection.barren and count >= FEWEST_TO_TRAIN and not noise:
             self._barren_on = count
-        tolerable = _WORTH_TRAINING if count < _MANY_POINTS else _WORTH_REFINING
-        if due and possible and (kinds or model.error > tolerable + noise):
+        if due and possible and (kinds or model.error > _WORTH_REFINING + noise):
             kinds, self._trained_on = possible, count
         if kinds:
             starts = {

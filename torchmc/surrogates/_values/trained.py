@@ -11,7 +11,7 @@ from torchmc.surrogates._values.models import Base, Model, try_term
 from torchmc.surrogates._values.neural import fit_neural
 from torchmc.surrogates._values.ridges import Ridges, find_ridges
 from torchmc.surrogates._values.selection import MAX_RICH
-from torchmc.surrogates._values.terms import Term
+from torchmc.surrogates._values.terms import Gaussian, Term
 from torchmc.surrogates._values.turning import distinct_axes, splines, turned
 
 RIDGES, NEURAL = "Ridges", "Neural"
@@ -19,6 +19,9 @@ _HOLD_ONE_IN = 10
 FEWEST_TO_TRAIN = 800
 # Points per coefficient of the quadratic, below which a kind of term only learns them by heart.
 _POINTS_PER_COEFFICIENT = {RIDGES: 4, NEURAL: 14}
+# The most error that a trained term may have, over its rival's. Beyond its centres a Gaussian term
+# falls back to the quadratic, which cuts off long tails, so there a closer fit counts for less.
+_TO_WIN, _TO_WIN_OVER_GAUSSIAN = 0.9, 2.0
 
 
 def trainable(cloud: Cloud) -> list[str]:
@@ -38,14 +41,15 @@ def held_out(raw: Tensor) -> Tensor:
 def best_trained(
     kinds: list[str], cloud: Cloud, held: Tensor, base: Base, rival: Model, starts: dict[str, Any]
 ) -> Model:
-    """`rival`, or `base` with a trained term if that predicts the `held` points better."""
+    """`rival`, or `base` with a trained term if that predicts the `held` points well enough."""
     if not _HOLD_ONE_IN < held.sum() < len(held) / 2:  # as on a grid of round numbers
         return rival
 
     def error(model: Model) -> float:
         return typical_error(model.solution.misses[held, None], cloud.weights[held].sqrt()).item()
 
-    best, least = rival, 0.9 * error(rival)
+    local = any(isinstance(term, Gaussian) for term in rival.terms)
+    best, least = rival, (_TO_WIN_OVER_GAUSSIAN if local else _TO_WIN) * error(rival)
     lesson = cloud.points[~held], cloud.values[~held], cloud.weights[~held]
     for kind in kinds:
         # A private stream makes a fit a function of its data alone.
