@@ -19,7 +19,7 @@ DERIVED = "derived/"
 
 def temper(log_likelihood: Tensor, beta: Tensor) -> Tensor:
     """Return `beta * log_likelihood`, with `0 * -inf = 0`."""
-    return torch.where(beta == 0, 0.0, beta * log_likelihood)
+    return (beta * log_likelihood).masked_fill_(beta.logical_not(), 0.0)
 
 
 def where_rows(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from torchmc._storage.files import PathLike, as_path
 
 _FIELDS = "point, value, status, seconds, seed, message, derived"
 _INSERT = f"INSERT INTO evaluations ({_FIELDS}, outputs) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+# SQLite stores NaN as NULL. Python would seek an adapter for None, as for bytes, in every row.
+_NULL = math.nan
 _KEYS_PER_QUERY = 500
 _CHUNK_BYTES = 2**24
 # Two points this close, relative to the size of each parameter, differ by rounding alone.
@@ -187,9 +189,11 @@ class Archive:
         derived = self._layouts.get("derived") or self._layout("derived")
         rows = [
             (
-                *(e.key, e.value, e.status, e.seconds, e.seed, e.message),
-                derived.pack(e.derived).tobytes() if derived.size else None,
-                None if e.outputs is None else e.outputs.tobytes(),
+                *(bytearray(e.key), e.value, e.status, e.seconds),
+                _NULL if e.seed is None else e.seed,
+                _NULL if e.message is None else e.message,
+                derived.pack(e.derived).tobytes() if derived.size else _NULL,
+                _NULL if e.outputs is None else e.outputs.tobytes(),
             )
             for e in evaluations
         ]
