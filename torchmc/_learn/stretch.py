@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc._learn.covariance import whitened
+from torchmc._space import sum_last
 from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._values.scaled import strengths
 
@@ -81,18 +82,18 @@ class Stretch(Stateful):
         scales, rest = ((points - self.centre) @ self.frame).tensor_split([count], dim=1)
         root, shift, log_volume = self._given(scales)
         squares = (root.mT @ rest[..., None] - shift).square().sum(1)
-        return scales, log_volume + (power * squares)[:, 0] / 2
+        return scales, log_volume + 0.5 * (power * squares)[:, 0]
 
     def complete(self, scales: Tensor, power: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Points `[..., C, M, D]` with these `scales` and a random rest, and their rarities."""
+        """Points `[..., C, D]` with these `scales` and a random rest, and their rarities."""
         if not self.fitted:
             return scales, 0.0
         root, shift, log_volume = self._given(scales)
         normal = torch.randn_like(shift)
-        shift = shift.addcmul(normal, power.rsqrt()[..., None, None])
+        shift = shift.addcmul(normal, power.rsqrt()[..., None])
         rest = torch.linalg.solve_triangular(root.mT, shift, upper=True)[..., 0]
         points = self.centre + torch.cat([scales, rest], -1) @ self.unframe
-        return points, log_volume + normal.square().sum((-2, -1)) / 2
+        return points, log_volume + 0.5 * sum_last(normal.square().squeeze(-1))
 
     def _given(self, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The lower root of the rest's precision, its transpose times their mean, and a volume."""
@@ -101,5 +102,5 @@ class Stretch(Stateful):
         root, failed = torch.linalg.cholesky_ex(torch.tensordot(parts, self.precisions, 1))
         pull = (parts[..., None] * places[..., None, :]).flatten(-2) @ self.pulls.flatten(0, 1)
         shift = torch.linalg.solve_triangular(root, pull[..., None], upper=False)
-        log_volume = -root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return root, shift, log_volume.masked_fill(failed != 0, torch.nan)
+        log_volume = -sum_last(root.diagonal(dim1=-2, dim2=-1).log())
+        return root, shift, log_volume.masked_fill(failed.bool(), torch.nan)

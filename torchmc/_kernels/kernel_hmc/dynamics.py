@@ -118,8 +118,9 @@ class Dynamics(AdaptiveMetropolis):
             kind, end, walked, levels, log_correction = self._propose(state, momenta, scouts)
         walks = kind == WALK
         proposed = evaluate(where_rows(walks, walked, end), state.beta)
-        excesses = torch.stack([state.log_prob, proposed.log_prob]) - levels - self.held
-        log_correction = log_correction + log_choice_ratio(self.shares, kind, excesses)
+        with self._unrecorded(momenta):
+            excesses = torch.stack([state.log_prob, proposed.log_prob]) - levels - self.held
+            log_correction = log_correction + log_choice_ratio(self.shares, kind, excesses)
         if scouts is not None:
             pushed = scouts.sent & ~walks
             kind, log_correction = (
@@ -260,4 +261,4 @@ class Dynamics(AdaptiveMetropolis):
 
 
 def _energy_released(first: Tensor, last: Tensor) -> Tensor:
-    return (first.square() - last.square()).sum(1) / 2
+    return (first.square() - last.square()).sum(1) * 0.5

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from torchmc._kernels.metropolis import accept
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc._learn.stretch import Stretch
+from torchmc._space import sum_last
 from torchmc._stateful import Stateful, keys
 
 # One for each orthant, within these bounds.
@@ -133,17 +134,17 @@ class Jumps(Stateful):
 
     def offers(self, count: int, power: Tensor, height: Callable[[Tensor], Tensor]) -> list[Offer]:
         """What `count` jumps on `exp(power * height)` will propose, from one batch."""
-        white = self._candidates(count, power.shape[0], self._num_candidates)
-        points = self.centre.addcmul(linear(white, self.root), power.rsqrt().unsqueeze(1))
+        white = self._candidates(self._num_candidates, count, power.shape[0])
+        points = self.centre.addcmul(linear(white, self.root), power.rsqrt())
         points, rarities = self.stretch.complete(points, power)
-        levels = power * height(points.flatten(0, 2)).view(points.shape[:3])
+        levels = power[:, 0] * height(points.flatten(0, 2)).view(points.shape[:3])
         weights = self._weights(levels + rarities, white)
         weights.nan_to_num_(-math.inf, -math.inf, -math.inf)
-        shares = weights.softmax(2)
-        chosen = (shares / torch.rand_like(shares).log_()).argmin(2, keepdim=True)
-        ends = points.gather(2, chosen.unsqueeze(3).expand(-1, -1, -1, points.shape[3])).squeeze(2)
-        level, weight, share = (x.gather(2, chosen).squeeze(2) for x in (levels, weights, shares))
-        parts = ends, level, weight - share.log(), 1 - share
+        shares = weights.softmax(0)
+        chosen = (shares / torch.rand_like(shares).log_()).min(0, keepdim=True).indices
+        ends = points.gather(0, chosen.unsqueeze(3).expand(-1, -1, -1, points.shape[3]))[0]
+        level, weight, share = (x.gather(0, chosen)[0] for x in (levels, weights, shares))
+        parts = ends, level, weight - share.log(), 1.0 - share
         return list(map(Offer, *[part.unbind() for part in parts]))
 
     def step(
@@ -168,9 +169,9 @@ class Jumps(Stateful):
         sizes = [len(self.centre), self.degrees]
         normal = self.centre.new_empty(*shape, sum(sizes), dtype=torch.float32).normal_()
         above, below = normal.to(self.centre).split(sizes, -1)
-        return above * below.square().mean(-1, keepdim=True).rsqrt_()
+        return above * sum_last(below * below).div_(self.degrees).rsqrt_().unsqueeze(-1)
 
     def _weights(self, levels: Tensor, white: Tensor) -> Tensor:
         """`levels` less the log density of the candidates at `white`, up to a constant."""
-        spreads = ((white * white).sum(-1) + self.degrees).log_()
+        spreads = sum_last(white * white).add_(self.degrees).log_()
         return levels.add(spreads, alpha=(self.degrees + white.shape[-1]) / 2)

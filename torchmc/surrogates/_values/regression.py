@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmc._checks import check_int, check_memory
+from torchmc._space import sum_last
 from torchmc._stateful import keys
 from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._base import Surrogate
@@ -277,7 +278,7 @@ class ValueRegression(Surrogate):
         white = (points - self._centre).mm(self._whitening)
         inside, height = white.clamp(self._low, self._high), self._sum_of_terms
         total = self._tails.value(height, inside) if RIDGES in self._active else height(inside)
-        beyond = (white / inside).masked_fill(white == inside, 1).log().sum(1)
+        beyond = sum_last((white / inside).nan_to_num_(1.0, math.inf).log())
         total = total.sub(beyond, alpha=_TAIL_POWER)
         return total + self._walls.value(white) if self._walled else total
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._space import sum_last
 from torchmc._stateful import keys
 from torchmc.surrogates._values.terms import Term
 
@@ -58,8 +59,9 @@ class Scaled(Term):
         return strengths(self._exponents(points)) * self._quadratics(points)[0]
 
     def value(self, points: Tensor) -> Tensor:
-        past = self._exponents(points).relu()
-        return super().value(points).sub_(past.square().sum(1), alpha=self._stiffness / 2)
+        exponents = self._exponents(points)
+        heights = (strengths(exponents) * self._quadratics(points)[0]).mv(self.coefficients)
+        return heights.sub_(exponents.relu().square().sum(1), alpha=self._stiffness / 2)
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
         exponents, (heights, halves) = self._exponents(points), self._quadratics(points)
@@ -80,4 +82,4 @@ class Scaled(Term):
         """Their values `[N, K]`, and half their slopes `[K, N, 1 + D]`."""
         padded = pad(points, (1, 0), value=1.0)
         halves = padded @ self.forms
-        return (halves * padded).sum(2).t(), halves
+        return sum_last(halves * padded).t(), halves

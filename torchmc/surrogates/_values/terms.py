@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from torchmc._space import sum_last
 from torchmc._stateful import Stateful, keys
 
 _EMPTY = torch.empty(0, dtype=torch.float64)
@@ -78,7 +79,7 @@ class Quadratic(Term):
 
     def value(self, points: Tensor) -> Tensor:
         mean_slope = torch.addmm(self.slope, points, self.hessian, alpha=0.5)
-        return (mean_slope * points).sum(1) + self.coefficients[0]
+        return sum_last(mean_slope * points) + self.coefficients[0]
 
     def gradient(self, points: Tensor) -> Tensor:
         return torch.addmm(self.slope, points, self.hessian)
@@ -153,13 +154,13 @@ class Polynomial(Term):
         return self.directions.shape[1]
 
     def features(self, points: Tensor) -> Tensor:
-        return (points @ self.directions).add_(1).square_().square_()
+        return (points @ self.directions).add_(1.0).square_().square_()
 
     def _fold(self) -> None:
         self.back = 4 * (self.directions * self.coefficients).T.contiguous()
 
     def add_gradient(self, total: Tensor, points: Tensor) -> Tensor:
-        return total.addmm_((points @ self.directions).add_(1).pow_(3), self.back)
+        return total.addmm_((points @ self.directions).add_(1.0).pow_(3), self.back)
 
 
 class Gaussian(Term):
