@@ -176,3 +176,34 @@ def test_a_barren_search_among_kernels_rests_until_the_points_have_nearly_double
     for count in 600, 700, 900, 1100, 1700:
         surrogate.refit(points[:count], values[:count])
     assert sizes == [600, 700, 900, 1700]
+
+
+def searches_on_a_noisy_banana(monkeypatch, counts, flaw):
+    """Which refits search the kernels, if the noise is thought smaller than it is."""
+    banana = mc.toys.Banana(3, twist=0.1)
+    points = banana.sample(counts[-1])
+    values = banana(points) + 0.5 * normal(len(points)) + flaw(points)
+    surrogate, searched, search = ValueRegression(), [], Selection._search_kernels
+    surrogate._passing = True
+
+    def counted(selection, *args):
+        searched.append(count)
+        return search(selection, *args)
+
+    monkeypatch.setattr(Selection, "_search_kernels", counted)
+    for count in counts:
+        surrogate._noise = 0.35
+        surrogate.refit(points[:count], values[:count])
+    return searched
+
+
+def test_under_noise_a_quartic_that_has_won_is_spared_the_next_searches(monkeypatch):
+    counts = 2000, 2200, 2500, 4000
+    assert searches_on_a_noisy_banana(monkeypatch, counts, lambda x: 0) == [2000, 4000]
+
+
+def test_a_quartic_that_new_points_contradict_is_not_spared(monkeypatch):
+    def in_later_points(points):
+        return (torch.arange(len(points)) >= 2000) * 2 * (2 * points[:, 2]).sin()
+
+    assert searches_on_a_noisy_banana(monkeypatch, (2000, 2500), in_later_points) == [2000, 2500]

@@ -40,6 +40,9 @@ _WORTH_REFINING = 0.02
 # and where it has failed, not again until there are this many times as many points. The same goes
 # for the search for scales, and that among kernels once there are enough points to make it slow.
 _RETRY_GROWTH = 1.8
+# Noise is measured only to a tenth, so a perfect quartic often seems to fall short. One that has
+# won a search is spared the next likewise, unless its error grows by more than this factor.
+_CHANCE = 1.03
 # A fit with a smaller error has found the true form. It stands while it misses no point by more.
 _EXACT, _STILL_EXACT = 1e-5, 1e-3
 # What files call each kind of term.
@@ -84,7 +87,7 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on _barren_on _unscaled_on _tails",
+        "_trained_on _barren_on _unscaled_on _quartic_on _tails",
     )
     _uses_values, _uses_autograd = True, False
     error: float
@@ -95,6 +98,7 @@ class ValueRegression(Surrogate):
     _trained_on: int
     _barren_on: int
     _unscaled_on: int
+    _quartic_on: int
     _bending: Tensor
     _centre: Tensor
     _whitening: Tensor
@@ -107,7 +111,7 @@ class ValueRegression(Surrogate):
         empty = torch.empty(0, dtype=torch.float64)
         self._keep(error=math.nan, _active=[], _walled=False, _width=_FIRST_WIDTH, _rank=0)
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
-        self._keep(_trained_on=0, _barren_on=0, _unscaled_on=0)
+        self._keep(_trained_on=0, _barren_on=0, _unscaled_on=0, _quartic_on=0)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
         self._walls, self._tails = Walls(), Tails()
 
@@ -134,7 +138,7 @@ class ValueRegression(Surrogate):
         if points.shape[1] != self._dim:
             self._bending, self._width, self._rank = points.new_empty(0), _FIRST_WIDTH, 0
             self._active, self.error = [], math.nan
-            self._trained_on = self._barren_on = self._unscaled_on = 0
+            self._trained_on = self._barren_on = self._unscaled_on = self._quartic_on = 0
         level = finite.quantile(0.75).item() if level is None else level
         with threads_for(len(points) * quadratic_size(points.shape[1]), PER_THREAD_IN_A_FIT):
             cloud = Cloud.of(points, values, level, self._span)
@@ -195,7 +199,10 @@ class ValueRegression(Surrogate):
             scaled = selection.scaled(start)
         if scaled is not None and scaled.error < GOOD_ENOUGH:
             return scaled
-        model = selection.run(self._noise)
+        spared = _rests(self._quartic_on, count)
+        model = selection.run(self._noise, _CHANCE * self.error if spared else 0.0)
+        if selection.searched:
+            self._quartic_on = count if self._noise and selection.rank else 0
         if scaled is not None and scaled.beats(model, by=0.1):
             return scaled
         self._unscaled_on = self._unscaled_on if scaled is None else count

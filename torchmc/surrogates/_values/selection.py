@@ -33,7 +33,8 @@ class Selection:
         width: The length scale of the Gaussian term.
         rank: The number of directions in which a quartic was enough, or 0.
         plain: The quadratic alone.
-        barren: Whether `run` has searched the kernels, and found that they gain next to nothing.
+        searched: Whether `run` has searched the kernels.
+        barren: Whether it has, and found that they gain next to nothing.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class Selection:
         pairs = torch.triu_indices(dim, dim) if cloud.dense else torch.arange(dim).repeat(2, 1)
         quadratic = Quadratic(pairs.to(cloud.points.device))
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
-        self.plain, self.barren = Base([quadratic], regression), False
+        self.plain = Base([quadratic], regression)
+        self.searched = self.barren = False
 
     def quadratic(self) -> Model:
         return Model(self.plain.terms, self.plain.regression.solve())
@@ -63,8 +65,12 @@ class Selection:
         num_knots = max(2, min(8, self.plain.spare // (8 * len(cloud.axes))))
         return Bends.along(cloud.axes, cloud.within(2), num_knots)
 
-    def run(self, noise: float = 0.0) -> Model:
-        """The best model, for values whose noise has the standard deviation `noise`."""
+    def run(self, noise: float = 0.0, unbeaten: float = 0.0) -> Model:
+        """The best model, for values whose noise has the standard deviation `noise`.
+
+        Args:
+            unbeaten: An error up to which the last quartic goes on without a search for rivals.
+        """
         cloud, dim = self.cloud, self.cloud.points.shape[1]
         plain = rich = self.plain
         best = self.quadratic()
@@ -88,11 +94,11 @@ class Selection:
             return best
         if self.rank:
             quartic = self._try_quartic(plain, self.rank)
-            if quartic.error < 3 * GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
+            if quartic.error < max(3 * GOOD_ENOUGH + _ERROR_OF_NOISE * noise, unbeaten):
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
         model = self._search_quartics(plain, model if model.beats(best, by=0.03) else best)
-        self.barren = not model.beats(best, by=0.1)
+        self.searched, self.barren = True, not model.beats(best, by=0.1)
         return model
 
     def _search_quartics(self, base: Base, rival: Model) -> Model:
