@@ -19,25 +19,6 @@ def keys(*names: str, **renamed: str) -> dict[str, str]:
     return {name.lstrip("_"): name for name in " ".join(names).split()} | renamed
 
 
-class _Member:
-    """Finds a buffer or submodule by its name, in a fifth of the time that `nn.Module` takes.
-
-    A step on a few chains looks up hundreds. An ordinary attribute of the same name comes first.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
-        if module is None:
-            return self
-        if self.name in (buffers := module._buffers):
-            return buffers[self.name]
-        if self.name in (children := module._modules):
-            return children[self.name]
-        raise AttributeError(self.name)  # `nn.Module` takes over
-
-
 class Stateful(nn.Module):
     """Base of kernels, adapters and surrogates.
 
@@ -50,12 +31,6 @@ class Stateful(nn.Module):
     """
 
     _keys: ClassVar[dict[str, str]] = {}
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for name in cls._keys.values():
-            if not hasattr(cls, name):
-                setattr(cls, name, _Member(name))
 
     def __init__(self) -> None:
         super().__init__()
