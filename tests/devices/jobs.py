@@ -71,6 +71,22 @@ def tuned_to_a_funnel(device):
     return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
 
 
+def tuned_to_a_chart(device):
+    """The same for a funnel with heavy tails, which only a change of coordinates evens out."""
+
+    def funnel(x):
+        white = x[:, 1:] / x[:, :1].exp()
+        return -0.5 * x[:, 0] ** 2 - 4 * (white.square() / 7).log1p().sum(1) - 3 * x[:, 0]
+
+    def density(position, beta):
+        return mc.State(position, torch.zeros_like(beta), funnel(position), beta)
+
+    sizes = {"num_chains": 100, "num_warmup": 16, "num_samples": 2, "compile": False}
+    chains = quietly(mc.sample, mc.Target(funnel).to(device), init=[0.3] * 4, **sizes)
+    assert chains.kernel.surrogate._chart.fitted
+    return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
+
+
 def sample_a_simulator(device):
     target = simulator(fast=["unused"]).to(device)
     chains = quietly(mc.sample, target, num_chains=16, num_warmup=10, num_samples=10)
@@ -128,7 +144,7 @@ JOBS = {name: partial(surrogate, getattr(mc.surrogates, name)) for name in SURRO
     job.__name__: job
     for job in (
         *(sample, tuned_to_a_funnel, sample_a_simulator, smc, smc_with_a_kernel, importance_sample),
-        *(infer_from_outputs, infer_from_values, gp_classification),
+        *(tuned_to_a_chart, infer_from_outputs, infer_from_values, gp_classification),
     )
 }
 
@@ -140,6 +156,8 @@ def steps(device):
         yield name, partial(kernel.step, state, density)
     kernel, density, state = tuned_to_a_funnel(device)
     yield "step in a funnel", partial(kernel.step, state, density)
+    kernel, density, state = tuned_to_a_chart(device)
+    yield "step in a chart", partial(kernel.step, state, density)
 
 
 def faults(device):

@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 
 import torchmc as mc
+from torchmc._learn.learner import Learner
 from torchmc._learn.stretch import Stretch
 from torchmc._learn.waypoint import Waypoint
 from torchmc.surrogates import ValueRegression
@@ -89,7 +90,8 @@ def test_a_fit_at_the_level_of_the_neck_holds_in_the_mouth():
     assert errors.abs().quantile(0.75) < 0.05
 
 
-def test_a_hierarchy_keeps_its_one_scale_on_the_way_up_from_a_poor_start():
+def test_a_hierarchy_keeps_its_one_scale_on_the_way_up_from_a_poor_start(monkeypatch):
+    monkeypatch.setattr(Learner, "rechart", lambda *args: False)  # which would take the scale over
     chains = sample(centred_schools, np.full(10, 60.0) * (np.arange(10) != 1), max_evaluations=9000)
     assert chains.kernel.surrogate._scales().shape[1] == 1
     assert mc.diagnostics.ess(chains.samples, kind="tail").min() > 1500

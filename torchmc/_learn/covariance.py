@@ -21,6 +21,11 @@ def shrunk_covariance(points: Tensor) -> Tensor:
     return covariance.lerp(covariance.diag().diag(), weight)
 
 
+def stiffness(points: Tensor, slopes: Tensor) -> Tensor:
+    """Log volume of `points` times that of the gradients there, which is least for a Gaussian."""
+    return shrunk_covariance(points).logdet() + shrunk_covariance(slopes).logdet()
+
+
 class RunningMoments(Stateful):
     """A mean and covariance that forget their past at a rate the caller sets."""
 

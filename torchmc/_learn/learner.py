@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._learn.charting import better_chart, missed_slopes
 from torchmc._learn.crowd import beyond_crowd
 from torchmc._learn.frontier import FEWEST_FOR_ENDS, beyond_frontier, has_open_end
 from torchmc._learn.history import History
@@ -14,6 +15,8 @@ from torchmc._state import State, take
 from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
+from torchmc.surrogates._values.regression import ValueRegression
+from torchmc.surrogates._values.trained import FEWEST_TO_TRAIN
 
 # A fit that is too low by this many nats is looked into, at up to this many points.
 _SURPRISE, _MAX_SURPRISES = 0.3, 8
@@ -32,6 +35,10 @@ _RARE_SHARE, _RECENT_STATES = 0.1, 500
 _ROUNDING = 1e-13
 # Outposts are worked out at least so many at a time, since that takes a look at every point.
 _STOCK = 16
+# A fit with a smaller error, in nats, has found a funnel's true form, which holds all along it.
+_TRUE_FORM = 0.005
+# It is given so many points for each coefficient of a quadratic to find that form.
+_POINTS_TO_CHART = 6
 
 
 def history_size(dim: int) -> int:
@@ -217,11 +224,11 @@ class Learner(Stateful):
         points, values, void = self._typical(beta)
         return len(points) >= FEWEST_FOR_ENDS and has_open_end(points, self.level - values, void)
 
-    def _typical(self, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _typical(self, beta: Tensor, depth: int = 1) -> tuple[Tensor, Tensor, Tensor]:
         """The evaluated points that are typical, their values, and the points of no density."""
         points, values = self.evaluated.latest(beta)
         depths = depths_below(self.level, values, self.dim, 1, self.span)[0]
-        return points[depths <= 1], values[depths <= 1], points[depths.isinf()]
+        return points[depths <= depth], values[depths <= depth], points[depths.isinf()]
 
     def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
         """Refit during MCMC as `fit` does, and plan the next fit."""
@@ -246,6 +253,43 @@ class Learner(Stateful):
         if seen < first_dense:
             self.next_fit = min(self.next_fit, first_dense)
         return cloud
+
+    def rechart(self, cloud: Tensor, beta: Tensor) -> bool:
+        """Move to coordinates that even out a funnel better, if there are any. A fit must follow.
+
+        Args:
+            cloud: The typical points of the last fit.
+        """
+        surrogate = self.surrogate
+        # A subclass may have a fit and a density of its own, which know of no chart.
+        if type(surrogate) is not ValueRegression or self.frozen or surrogate._is_quadratic:
+            return False
+        old = surrogate._chart
+        fewest = max(FEWEST_TO_TRAIN, _POINTS_TO_CHART * quadratic_size(self.dim))
+        due = self.calm and self.seen >= fewest and surrogate.error > _TRUE_FORM
+        if not (old.fitted or due):
+            return False
+        slopes = surrogate._gradient(cloud)
+        points, values, void = self._typical(beta, depth=2)
+        # A scale that is not sampled as a log shows itself by a wall at 0.
+        positive = (old.outward(void)[0] <= 0).any(0) & (old.outward(points)[0] > 0).all(0)
+        if old.fitted:
+            positive |= old.knee @ old.axis > 0
+            slopes += missed_slopes(old, cloud, points, values - surrogate._log_density(points))
+        if (new := better_chart(old, cloud, slopes, positive)) is None:
+            return False
+
+        def mapping(points: Tensor) -> tuple[Tensor, Tensor]:
+            real, first = old.outward(points)
+            points, second = new.inward(real)
+            return points, first + second
+
+        self.evaluated.remap(mapping)
+        self.visited.remap(mapping)
+        self.surprises, self.stock = mapping(self.surprises)[0], self.stock[:0]
+        self.span, self.settled, self.exact = 0.0, 0, False
+        surrogate._move_to(new)
+        return True
 
     def fit(self, state: State, recent: int, bias: float, *, final: bool) -> Tensor | None:
         """Refit at the level of the last `recent` states, and return typical points `[N, dim]`.
@@ -280,7 +324,7 @@ class Learner(Stateful):
         self.surrogate._passing, self.surrogate._span = not self.calm, self.span
         # `bias` grows to the variance of the noise only as chains get lucky.
         self.surrogate._noise = max(math.sqrt(bias), self.noise)
-        self.surrogate.refit(points, values, level=self.level, margin=margin)
+        self.surrogate._refit_evened(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
         if final and self.surrogate.fitted:
             self.surrogate._polish(cloud)

@@ -7,7 +7,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchmc._learn.covariance import shrunk_covariance, whitened
+from torchmc._learn.covariance import stiffness, whitened
 from torchmc._stateful import Stateful, keys, restore, save
 
 _MAX_SHEARS = 3
@@ -83,10 +83,8 @@ class Shear(Stateful):
                 return
 
     def _stiffness(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> Tensor:
-        """Log volume of the points times that of their gradients, which is least for a Gaussian."""
         points = self.straighten(cloud)
-        slopes = self.gradient(real_gradient, points)
-        return shrunk_covariance(points).logdet() + shrunk_covariance(slopes).logdet()
+        return stiffness(points, self.gradient(real_gradient, points))
 
 
 def _arc(lengths: Tensor, easing: Tensor) -> tuple[Tensor, Tensor]:

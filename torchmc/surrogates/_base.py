@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmc._checks import as_float_tensor
 from torchmc._stateful import Stateful, keys
 from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
+from torchmc.surrogates._values.chart import Chart, slopes_before
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
 # In the units of `depths_below`. A fit without weights would be ruled by deeper points.
@@ -115,7 +116,12 @@ class Surrogate(Stateful):
         points = self._query(points)
         if not self.fitted:
             return points.new_zeros(points.shape[:-1])
-        flat = self._log_density(points.reshape(-1, self._dim).double())
+        flat = points.reshape(-1, self._dim).double()
+        if (chart := self._even()) is None:
+            flat = self._log_density(flat)
+        else:
+            even, log_volume = chart.inward(flat)
+            flat = self._log_density(even) + log_volume
         return flat.view(points.shape[:-1]).to(points.dtype)
 
     def gradient(self, points: Any) -> Tensor:
@@ -123,7 +129,11 @@ class Surrogate(Stateful):
         points = self._query(points)
         if not self.fitted:
             return torch.zeros_like(points)
-        flat = self._gradient(points.reshape(-1, self._dim).double())
+        flat = points.reshape(-1, self._dim).double()
+        if (chart := self._even()) is None:
+            flat = self._gradient(flat)
+        else:
+            flat = slopes_before(chart.inward, flat, self._gradient(chart.inward(flat)[0]))
         return flat.reshape(points.shape).to(points.dtype)
 
     def _training_set(self, points: Any, values: Any) -> tuple[Tensor, Any]:
@@ -167,6 +177,14 @@ class Surrogate(Stateful):
     def _scales(self) -> Tensor | None:
         """`[1 + D, K]`, from 1 and a point to the logs of precisions that vary, if any is known."""
         return None
+
+    def _even(self) -> Chart | None:
+        """The coordinates in which `_log_density` and `_gradient` work, if not the real ones."""
+        return None
+
+    def _refit_evened(self, points: Tensor, values: Tensor, **options: Any) -> None:
+        """`refit`, to points and values in those coordinates."""
+        self.refit(points, values, **options)
 
     def _degrees(self) -> float:
         """Its degrees of freedom, if it is known to fall as Student's t does; or else inf."""

@@ -16,8 +16,10 @@ from torchmc._kernels.kernel_hmc.scouts import Scouts, send_scouts
 from torchmc._kernels.walk import WalkAdapter
 from torchmc._learn.covariance import shrunk_covariance
 from torchmc._learn.emulated import MAX_SLOW, OUTPUTS, EmulatedPosterior, slow_columns
+from torchmc._learn.evened import evened, evened_target, real_step
 from torchmc._learn.learner import Learner
 from torchmc._learn.recall import recall
+from torchmc._learn.shear import Shear
 from torchmc._learn.stragglers import regroup
 from torchmc._space import Space
 from torchmc._state import Evaluate, Info, State, select, shift_ratio, take
@@ -26,6 +28,7 @@ from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator
 from torchmc._threads import threads_for
+from torchmc.surrogates._values.regression import ValueRegression
 
 # The shares of proposals that are pushed into the tails, and that go to outposts. Noise blurs a fit
 # where its points end, so that it no longer leads the way there; from an sd of 1, outposts triple.
@@ -35,6 +38,8 @@ _PUSHED_SHARE, _OUTPOST_SHARE = 0.12, 0.09
 _LEAST_ACCEPTANCE = 0.3
 # The number of evaluations by which a fit is judged, if that is a small part of warm-up.
 _TRIAL = 128
+# So many states give the typical level anew, after a change of coordinates.
+_RECENT = 500
 # Losing this share of the moves, an emulator needs one more fit at most, and none needs overtime.
 _NEGLIGIBLE_MISS = 0.05
 # Losing this share, chains stick so often that a fit which is still improving earns more warm-up.
@@ -83,6 +88,9 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             self.climbs = False  # trajectories on the emulator get there in fewer simulations
 
     def setup(self, kernel: Dynamics, state: State) -> None:
+        if not kernel._frozen and isinstance(kernel.surrogate, ValueRegression):
+            kernel.surrogate._forget_chart()  # tuning starts afresh when a seam has moved
+        state = evened(kernel.surrogate._even(), state)
         super().setup(kernel, state)
         self.learner = Learner(
             kernel.surrogate, state, len(kernel.mass_root), frozen=kernel._frozen
@@ -90,6 +98,13 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self.scores = Scoreboard(state.position.device)
 
     def step(
+        self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
+    ) -> tuple[State, Info]:
+        chart = kernel.surrogate._even()
+        evaluate = evened_target(chart, evaluate)
+        return real_step(*self._step(kernel, evened(chart, state), evaluate, phase))
+
+    def _step(
         self, kernel: Dynamics, state: State, evaluate: Evaluate, phase: Phase
     ) -> tuple[State, Info]:
         self.bias, self.learner.noise = phase.noise_bias, phase.noise
@@ -207,12 +222,14 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         )
 
     def update(self, kernel: Dynamics, old: State, new: State, info: Info) -> None:
-        self.learner.evaluated.append(info.proposed)
+        chart = kernel.surrogate._even()
+        old, new, proposed = (evened(chart, state) for state in (old, new, info.proposed))
+        self.learner.evaluated.append(proposed)
         self.learner.visited.append(new)
         if not isinstance(info, MixtureInfo):
             super().update(kernel, old, new, info)
             return
-        offset = (info.proposed.position - old.position).T
+        offset = (proposed.position - old.position).T
         offset = torch.linalg.solve_triangular(kernel.scale_tril, offset, upper=False)
         jump = (info.accepted * offset.square().mean(0).clamp(max=4)).nan_to_num(0.0)
         count, accepted, _ = self.scores.add(info.kind, info.accept_prob, jump)
@@ -255,7 +272,12 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         return part * lost < 0.35 * seen / max(4 * planned - seen, 1)
 
     def _retune(self, kernel: Dynamics, state: State, *, final: bool) -> None:
-        self._rehearse(kernel, self.learner.advance(state, self.bias, final=final), last=final)
+        cloud = self.learner.advance(state, self.bias, final=final)
+        # A Gibbs block cannot map the other blocks' columns.
+        if cloud is not None and cloud.shape[1] == state.position.shape[1]:
+            with suppress(torch.linalg.LinAlgError), threads_for(cloud.numel()):
+                cloud = self._rechart(kernel, state, cloud, final=final)
+        self._rehearse(kernel, cloud, last=final)
         self.on_trial = final
         if final:
             self.scores.begin_trial()
@@ -268,6 +290,21 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
             )
             self.scores.fade()
 
+    def _rechart(
+        self, kernel: Dynamics, state: State, cloud: Tensor, *, final: bool
+    ) -> Tensor | None:
+        """Fit again in better coordinates, if there are any, and return the typical points."""
+        if not self.learner.rechart(cloud, state.beta[0]):
+            return cloud
+        kernel.shear, kernel.jumps.useful = Shear(cloud), False
+        kernel.scale.fill_(2.38 / math.sqrt(cloud.shape[1]))
+        kernel.reach.fill_(1.0)
+        moved = self.learner.fit(state, _RECENT, self.bias, final=final)
+        if moved is not None:
+            self._set_shape(kernel, shrunk_covariance(moved))
+            self.moments.restart(moved, kernel.scale_tril)
+        return moved
+
     def _rehearse(self, kernel: Dynamics, cloud: Tensor | None, *, last: bool = False) -> None:
         """Tune trajectories to a new fit. Where that fails, the last tuning is still valid."""
         moved = cloud is not None and self.learner.spread[: kernel.mass_root.shape[1]].all()
@@ -279,6 +316,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
                     tune_trajectories(kernel, surrogate_draws(kernel, cloud), miss)
 
     def refit(self, kernel: Dynamics, population: State) -> None:
+        population = evened(kernel.surrogate._even(), population)
         super().refit(kernel, population)
         self.stage = "walk"
         self.learner.visited.total = 0

@@ -15,16 +15,20 @@ from torchmc._kernels.kernel_hmc.jumps import Jumps
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.kernel_hmc.scouts import Scouts
 from torchmc._kernels.metropolis import Move, accept, metropolis
+from torchmc._learn.evened import evened, evened_target, real_step
 from torchmc._learn.history import joint_position
 from torchmc._learn.shear import Shear
 from torchmc._state import Evaluate, Info, State, where_rows
 from torchmc._stateful import keys
 from torchmc._targets.density import is_eager
 from torchmc.surrogates._base import Surrogate
+from torchmc.surrogates._values.chart import Chart
 
 
 class Dynamics(AdaptiveMetropolis):
     """Moves along the gradient of `surrogate`, in coordinates that `shear` has straightened.
+
+    If the surrogate has a chart, all but `step` take states that are evened by it.
 
     Attributes:
         held: The log density less the surrogate beyond which a chain needs a rescue; inf for never.
@@ -76,6 +80,10 @@ class Dynamics(AdaptiveMetropolis):
         return dist.Independent(normal, 2, validate_args=False)
 
     def step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
+        chart = self.surrogate._even()
+        return real_step(*self._step(evened(chart, state), evened_target(chart, evaluate)))
+
+    def _step(self, state: State, evaluate: Evaluate) -> tuple[State, Info]:
         if self.plain:
             return metropolis(state, self._plain_move(state, evaluate))
         if self.num_leaps:
@@ -245,13 +253,14 @@ class Dynamics(AdaptiveMetropolis):
 
     def _trajectory(self, position: Tensor, num_steps: int) -> Tensor:
         """Paths `[num_steps, C, D]` from `position` with fresh momenta, for plots."""
-        path = [self.shear.straighten(position.double())]
+        chart = self.surrogate._even() or Chart()
+        path = [self.shear.straighten(chart.inward(position.double())[0])]
         momentum, force = torch.randn_like(path[0]), self._force(path[0])
         size = self.leap.new_tensor(sum(self.step_size) / 2) if self.plain else self.leap
         while len(path) < num_steps:
             position, momentum, force = self._integrate(path[-1], momentum, force, size, size, 1)
             path.append(position)
-        return torch.stack([self.shear.bend(point) for point in path])
+        return torch.stack([chart.outward(self.shear.bend(point))[0] for point in path])
 
     def _set_shares(self, walk: float, short: float, hot: float) -> None:
         self.shares.copy_(torch.tensor([walk, short, hot]).cumsum(0))

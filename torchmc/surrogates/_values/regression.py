@@ -11,6 +11,7 @@ from torchmc._space import sum_last
 from torchmc._stateful import keys
 from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._base import Surrogate
+from torchmc.surrogates._values.chart import Chart
 from torchmc.surrogates._values.cloud import Cloud, quadratic_size
 from torchmc.surrogates._values.models import GOOD_ENOUGH, Model
 from torchmc.surrogates._values.neural import Neural
@@ -87,7 +88,7 @@ class ValueRegression(Surrogate):
 
     _keys = keys(
         "error _active _walled _width _rank _bending _centre _whitening _low _high _terms _walls",
-        "_trained_on _barren_on _unscaled_on _quartic_on _tails",
+        "_trained_on _barren_on _unscaled_on _quartic_on _tails _chart",
     )
     _uses_values, _uses_autograd = True, False
     error: float
@@ -113,7 +114,7 @@ class ValueRegression(Surrogate):
         self._keep(_bending=empty, _centre=empty, _whitening=empty, _low=empty, _high=empty)
         self._keep(_trained_on=0, _barren_on=0, _unscaled_on=0, _quartic_on=0)
         self._terms: Any = _Terms({key: kind() for kind, key in _TERM_KEYS.items()})
-        self._walls, self._tails = Walls(), Tails()
+        self._walls, self._tails, self._chart = Walls(), Tails(), Chart()
 
     def _check_size(self, dim: int, device: torch.device, count: int) -> None:
         width = min(quadratic_size(dim), count) + 8 * dim + self.max_centers
@@ -126,11 +127,29 @@ class ValueRegression(Surrogate):
         for _ in range(2):  # the second search starts from the metric that the first one learned
             self.refit(points, values)
 
-    @torch.no_grad()
     def refit(
         self, points: Any, values: Any = None, *, level: float | None = None, margin: float = 0.1
     ) -> Self:
         """Fit again, going on from the metric learned so far. See `Surrogate.refit`."""
+        self._forget_chart()
+        self._refit(points, values, level=level, margin=margin)
+        return self
+
+    def _refit_evened(self, points: Tensor, values: Tensor, **options: Any) -> None:
+        (self._refit if self._chart.fitted else self.refit)(points, values, **options)
+
+    def _forget_chart(self) -> None:
+        if self._chart.fitted:
+            self._move_to(Chart())
+
+    def _move_to(self, chart: Chart) -> None:
+        """Change coordinates. From one chart of a funnel to the next, the fit is a fair start."""
+        if (chart.knee > 0).tolist() != (self._chart.knee > 0).tolist():
+            self._dim = 0
+        self._chart = chart
+
+    @torch.no_grad()
+    def _refit(self, points: Any, values: Any, *, level: float | None, margin: float) -> None:
         points, values = self._training_set(points, values)
         finite = values[values.isfinite()]
         if len(finite) < 2 or (values == math.inf).any():
@@ -144,7 +163,6 @@ class ValueRegression(Surrogate):
             cloud = Cloud.of(points, values, level, self._span)
             if not self._stands(cloud, points[cloud.kept]):
                 self._adopt(*self._choose(cloud, held_out(points[cloud.kept])), margin)
-        return self
 
     def _stands(self, cloud: Cloud, raw: Tensor) -> bool:
         """Whether an exact fit foresaw every value, and still holds twice as far out."""
@@ -217,8 +235,12 @@ class ValueRegression(Surrogate):
         self._centre, self._whitening = cloud.centre, cloud.whitening
 
         seen = cloud.within(2)
+        # A scale's own density is seldom normal, and often exponential down the neck.
+        axes = [cloud.axes @ self._chart.axis.T] if self._chart.fitted else []
         if RIDGES in terms:
-            self._tails.fit(self._terms[RIDGES].axes(), self._sum_of_terms, seen, margin)
+            axes.append(self._terms[RIDGES].axes())
+        if axes:
+            self._tails.fit(torch.cat(axes, 1), self._sum_of_terms, seen, margin)
 
         # An accurate fit holds beyond the points, until its error has grown as a quartic's may.
         error = max(model.error, _EXACT / 10)
@@ -249,6 +271,10 @@ class ValueRegression(Surrogate):
         return bool({RIDGES, NEURAL} & set(self._active))
 
     @property
+    def _has_tails(self) -> bool:
+        return RIDGES in self._active or (self._chart.fitted and len(self._tails.falls) > 0)
+
+    @property
     def _is_quadratic(self) -> bool:
         return not self._active
 
@@ -258,6 +284,9 @@ class ValueRegression(Surrogate):
         term = self._terms[_SCALED]
         directions = self._whitening @ term.directions
         return torch.cat([(term.offsets - self._centre @ directions)[None], directions])
+
+    def _even(self) -> Chart | None:
+        return self._chart if self._chart.fitted else None
 
     def _degrees(self) -> float:
         if _STUDENT not in self._active:
@@ -284,7 +313,7 @@ class ValueRegression(Surrogate):
     def _log_density(self, points: Tensor) -> Tensor:
         white = (points - self._centre).mm(self._whitening)
         inside, height = white.clamp(self._low, self._high), self._sum_of_terms
-        total = self._tails.value(height, inside) if RIDGES in self._active else height(inside)
+        total = self._tails.value(height, inside) if self._has_tails else height(inside)
         beyond = sum_last((white / inside).nan_to_num_(1.0, math.inf).log())
         total = total.sub(beyond, alpha=_TAIL_POWER)
         return total + self._walls.value(white) if self._walled else total
@@ -293,7 +322,7 @@ class ValueRegression(Surrogate):
         whitening = self._whitening
         white = (points - self._centre).mm(whitening)
         inside, slope = white.clamp(self._low, self._high), self._slope_of_terms
-        total = self._tails.gradient(slope, inside) if RIDGES in self._active else slope(inside)
+        total = self._tails.gradient(slope, inside) if self._has_tails else slope(inside)
         total = total.where(white == inside, white.reciprocal().mul_(-_TAIL_POWER))
         if self._walled:
             total = self._walls.add_gradient(total, white)
