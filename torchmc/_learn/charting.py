@@ -15,10 +15,11 @@ _MOST_LAYERS = 3
 # A layer must take this much off the stiffness. The noise level of a regression on a few dozen
 # observations takes less, and the surrogate fits that as it is.
 _WORTH_A_LAYER = 1.5
-# One is tried if trends in the slopes promise this much. They fall short where data hold the width.
+# One is sought if trends in the slopes promise this much, and a first guess gains as much.
 _PROMISING = 0.6
-# For that reason the rate is sought among these multiples of the trend, and then between them.
-_RATES, _REFINEMENTS = (0.8, 1.2, 1.8, 2.7), 2
+# Trends fall short of the rate where data hold the width. So the first guess is this multiple, and
+# the next lie mostly above it, by this factor, which is then halved so many times on a log scale.
+_FIRST_RATE, _RATE_FACTOR, _REFINEMENTS = 1.2, 1.5, 2
 # A trend counts from so many standard errors, and this share of the clearest. The slopes of
 # parameters that have none, as in another funnel, would only add noise.
 _BEYOND_CHANCE, _BESIDE_CLEAREST = 2.5, 0.15
@@ -107,8 +108,11 @@ def _find_layer(points: Tensor, slopes: Tensor, positive: Tensor) -> Layer | Non
         return stiffness(*_evened(layer, points, slopes)).nan_to_num(torch.inf).item(), layer
 
     guess = trends @ trends.abs() / trends.abs().sum() / (points @ axis).std()
-    best = min((trial(multiple * guess) for multiple in _RATES), key=itemgetter(0))
-    factor = _RATES[1] / _RATES[0]
+    best, factor = trial(_FIRST_RATE * guess), _RATE_FACTOR
+    if not best[0] < stiffness(points, slopes) - _PROMISING:  # as on one arm of a banana
+        return None
+    others = [trial(_FIRST_RATE * factor**power * guess) for power in (-1, 1, 2)]
+    best = min(best, *others, key=itemgetter(0))
     for _ in range(_REFINEMENTS):
         rate, factor = best[1].growth[1], factor**0.5
         best = min(best, trial(rate / factor), trial(rate * factor), key=itemgetter(0))

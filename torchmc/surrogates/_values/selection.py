@@ -69,13 +69,19 @@ class Selection:
         """The best model, for values whose noise has the standard deviation `noise`.
 
         Args:
-            unbeaten: An error up to which the last quartic goes on without a search for rivals.
+            unbeaten: An error below which the last quartic goes on, and no other term is tried.
         """
         cloud, dim = self.cloud, self.cloud.points.shape[1]
         plain = rich = self.plain
         best = self.quadratic()
         if best.error < GOOD_ENOUGH:
             return best
+        if (
+            unbeaten
+            and self.rank
+            and (last := self._try_quartic(plain, self.rank)).error < unbeaten
+        ):
+            return last
         student = find_student(cloud, plain) if cloud.dense else None
         if student is not None and student.error < GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
             return student
@@ -94,7 +100,7 @@ class Selection:
             return best
         if self.rank:
             quartic = self._try_quartic(plain, self.rank)
-            if quartic.error < max(3 * GOOD_ENOUGH + _ERROR_OF_NOISE * noise, unbeaten):
+            if quartic.error < 3 * GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
         model = self._search_quartics(plain, model if model.beats(best, by=0.03) else best)
