@@ -11,8 +11,9 @@ from torch import distributions as dist
 
 import torchmc as mc
 from torchmc._learn.charting import better_chart, missed_slopes
+from torchmc._learn.covariance import stiffness
 from torchmc._stateful import restore, save
-from torchmc.surrogates._values.chart import Chart
+from torchmc.surrogates._values.chart import Chart, slopes_before
 
 Z = 4.0
 LEVELS = np.array([0.02, 0.5, 0.98])
@@ -202,3 +203,13 @@ def test_it_also_serves_smc(chains):
     particles = mc.smc(target, mc.KernelHMC(surrogate=kernel.surrogate), **options)
     assert abs(particles.log_evidence - math.log(2 * math.pi)) < Z * particles.log_evidence_error
     assert particles.log_evidence_error < 0.5
+
+
+def test_a_chart_must_clearly_beat_a_shear():
+    points = draws(1500)
+    arguments = Chart(), points, slope_of(hierarchy, points), torch.zeros(6, dtype=torch.bool)
+    chart = better_chart(*arguments)
+    even = chart.inward(points)[0]
+    own = stiffness(even, slopes_before(chart.outward, even, arguments[2])).item()
+    assert better_chart(*arguments, rival=own + 3).fitted
+    assert better_chart(*arguments, rival=own + 0.5) is None

@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from runs.models import KERNELS, Counted, assert_mean, gaussian, run
 from torch import distributions as dist
 
 import torchmc as mc
+from torchmc._mcmc.health import _stuck
 
 WALKS = ["AdaptiveMetropolis", "KernelHMC"]
 
@@ -60,6 +62,15 @@ def test_one_stuck_chain_among_many():
     starts = [[7.0]] + [[0.0]] * 99
     chains = run(spike, mc.RandomWalk(step_size=2.0), starts=starts, num_warmup=0, num_samples=100)
     assert matching(chains, "stuck: it did not move for 100 of 100 steps")
+
+
+@pytest.mark.parametrize(
+    ("num_chains", "stay", "warns"),
+    [(8, 240, False), (8, 260, True), (64, 260, False), (64, 510, True), (1000, 510, True)],
+)
+def test_among_more_chains_it_takes_a_longer_stay_to_matter(num_chains, stay, warns):
+    sampler = SimpleNamespace(density=SimpleNamespace(traits=SimpleNamespace(noisy=False)))
+    assert bool(list(_stuck(sampler, num_chains, stay, 1000))) == warns
 
 
 def test_a_short_run_that_never_moves():

@@ -1,5 +1,6 @@
 """Finding a `Chart` from the slopes of a fit, which are steep where a funnel is narrow."""
 
+import math
 from functools import partial
 from operator import itemgetter
 
@@ -32,13 +33,17 @@ _PASSES = 3
 _LEAST_SHARE, _NOTICED = 0.03, 0.5
 
 
-def better_chart(chart: Chart, cloud: Tensor, slopes: Tensor, positive: Tensor) -> Chart | None:
+def better_chart(
+    chart: Chart, cloud: Tensor, slopes: Tensor, positive: Tensor, rival: float = math.inf
+) -> Chart | None:
     """A chart in which the density is more nearly normal than in `chart`, if one is found.
 
     Args:
         cloud: `[N, D]`, typical points in the coordinates of `chart`.
         slopes: `[N, D]`, the gradient of the log density there, in the same coordinates.
         positive: `[D]` bool, the parameters that are known to have no mass below 0.
+        rival: The stiffness that a shear leaves. A bent ridge has steep slopes at one end too, and
+            is better straightened.
     """
     to_beat, points = stiffness(cloud, slopes), chart.outward(cloud)[0]
     slopes = slopes_before(chart.inward, points, slopes) if chart.fitted else slopes
@@ -49,7 +54,7 @@ def better_chart(chart: Chart, cloud: Tensor, slopes: Tensor, positive: Tensor) 
         if not (lower := stiffness(points, slopes)) < least - _WORTH_A_LAYER:
             break
         layers, least = [*layers, layer], lower
-    return Chart(*layers) if least < to_beat else None
+    return Chart(*layers) if least < to_beat and least < rival - _WORTH_A_LAYER else None
 
 
 def missed_slopes(chart: Chart, cloud: Tensor, points: Tensor, residuals: Tensor) -> Tensor:

@@ -254,11 +254,12 @@ class Learner(Stateful):
             self.next_fit = min(self.next_fit, first_dense)
         return cloud
 
-    def rechart(self, cloud: Tensor, beta: Tensor) -> bool:
+    def rechart(self, cloud: Tensor, beta: Tensor, shear: Shear) -> bool:
         """Move to coordinates that even out a funnel better, if there are any. A fit must follow.
 
         Args:
             cloud: The typical points of the last fit.
+            shear: The best so far, which a first chart must beat.
         """
         surrogate = self.surrogate
         # A subclass may have a fit and a density of its own, which know of no chart.
@@ -276,7 +277,8 @@ class Learner(Stateful):
         if old.fitted:
             positive |= old.knee @ old.axis > 0
             slopes += missed_slopes(old, cloud, points, values - surrogate._log_density(points))
-        if (new := better_chart(old, cloud, slopes, positive)) is None:
+        rival = math.inf if old.fitted else shear.stiffness(cloud, surrogate._gradient).item()
+        if (new := better_chart(old, cloud, slopes, positive, rival)) is None:
             return False
 
         def mapping(points: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,9 +57,9 @@ class Shear(Stateful):
 
     def fit(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
         """Fit afresh, but keep the old map if it does better: the search can miss."""
-        old, before = save(self), self._stiffness(cloud, real_gradient)
+        old, before = save(self), self.stiffness(cloud, real_gradient)
         self._search(cloud, real_gradient)
-        if before < self._stiffness(cloud, real_gradient):
+        if before < self.stiffness(cloud, real_gradient):
             restore(self, old)
 
     def _search(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> None:
@@ -71,18 +71,19 @@ class Shear(Stateful):
             found = _find_arc(self.straighten(cloud), self.along, self.across)
             if found is None:
                 return
-            before = self._stiffness(cloud, real_gradient)
+            before = self.stiffness(cloud, real_gradient)
             along, across, knee, easing = found
             self.along = torch.cat([self.along, along[:, None]], 1)
             self.offsets = torch.cat([self.offsets, (-cloud.mean(0) @ along - knee)[None]])
             self.across = torch.cat([self.across, across[None]])
             easings = torch.cat([easings, easing[None]])
             self.easing = easings if easings.any() else easings[:0]
-            if not self._stiffness(cloud, real_gradient) < before - 1:
+            if not self.stiffness(cloud, real_gradient) < before - 1:
                 restore(self, old)
                 return
 
-    def _stiffness(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> Tensor:
+    def stiffness(self, cloud: Tensor, real_gradient: Callable[[Tensor], Tensor]) -> Tensor:
+        """That of the straightened `cloud`."""
         points = self.straighten(cloud)
         return stiffness(points, self.gradient(real_gradient, points))
 

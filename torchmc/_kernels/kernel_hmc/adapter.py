@@ -294,7 +294,7 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self, kernel: Dynamics, state: State, cloud: Tensor, *, final: bool
     ) -> Tensor | None:
         """Fit again in better coordinates, if there are any, and return the typical points."""
-        if not self.learner.rechart(cloud, state.beta[0]):
+        if not self.learner.rechart(cloud, state.beta[0], kernel.shear):
             return cloud
         kernel.shear, kernel.jumps.useful = Shear(cloud), False
         kernel.scale.fill_(2.38 / math.sqrt(cloud.shape[1]))
