@@ -48,9 +48,10 @@ def beyond_crowd(
 
     reach, stride = points.new_empty(2, count, 1).uniform_()
     reach = _REACHES[0] + reach * (_REACHES[1] - _REACHES[0])
-    weights = nearness[pick] / reach**2 - deficits.relu()
+    weights = nearness[pick] / reach.float() ** 2 - deficits.relu().float()
     weights = weights.scatter(1, rows[pick, None], -torch.inf).softmax(1)
-    mean, luck = weights @ white, weights.sqrt() * torch.randn_like(weights)
+    # In single precision, normal numbers take a fifth of the time.
+    mean, luck = weights.to(white) @ white, (weights.sqrt() * torch.randn_like(weights)).to(white)
     scatter = luck @ white - luck.sum(1, keepdim=True) * mean
     offset = white[rows[pick]] - mean
     outward = offset @ axes @ axes.T

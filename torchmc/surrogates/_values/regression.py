@@ -42,7 +42,7 @@ _WORTH_REFINING = 0.02
 # for the search for scales, and that among kernels once there are enough points to make it slow.
 _RETRY_GROWTH = 1.8
 # Noise is measured only to a tenth, so a perfect quartic often seems to fall short. One that has
-# won a search is spared the next likewise, unless its error grows by more than this factor.
+# won is spared its rivals likewise, unless its error grows by more than this factor.
 _CHANCE = 1.03
 # A fit with a smaller error has found the true form. It stands while it misses no point by more.
 _EXACT, _STILL_EXACT = 1e-5, 1e-3
@@ -217,10 +217,11 @@ class ValueRegression(Surrogate):
             scaled = selection.scaled(start)
         if scaled is not None and scaled.error < GOOD_ENOUGH:
             return scaled
-        spared = _rests(self._quartic_on, count)
+        spared = self._rank and _rests(self._quartic_on, count)
         model = selection.run(self._noise, _CHANCE * self.error if spared else 0.0)
-        if selection.searched:
-            self._quartic_on = count if self._noise and selection.rank else 0
+        if not selection.spared:
+            won = selection.rank and isinstance(model.terms[-1], Polynomial)
+            self._quartic_on = count if won and self._noise else 0
         if scaled is not None and scaled.beats(model, by=0.1):
             return scaled
         self._unscaled_on = self._unscaled_on if scaled is None else count

@@ -33,8 +33,8 @@ class Selection:
         width: The length scale of the Gaussian term.
         rank: The number of directions in which a quartic was enough, or 0.
         plain: The quadratic alone.
-        searched: Whether `run` has searched the kernels.
-        barren: Whether it has, and found that they gain next to nothing.
+        spared: Whether `run` has kept the last quartic without trying other terms.
+        barren: Whether `run` has searched the kernels, and found that they gain next to nothing.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Selection:
         quadratic = Quadratic(pairs.to(cloud.points.device))
         regression = LeastSquares.of(quadratic.features(cloud.points), cloud.values, cloud.weights)
         self.plain = Base([quadratic], regression)
-        self.searched = self.barren = False
+        self.spared = self.barren = False
 
     def quadratic(self) -> Model:
         return Model(self.plain.terms, self.plain.regression.solve())
@@ -76,11 +76,8 @@ class Selection:
         best = self.quadratic()
         if best.error < GOOD_ENOUGH:
             return best
-        if (
-            unbeaten
-            and self.rank
-            and (last := self._try_quartic(plain, self.rank)).error < unbeaten
-        ):
+        if unbeaten and (last := self._try_quartic(plain, self.rank)).error < unbeaten:
+            self.spared = True
             return last
         student = find_student(cloud, plain) if cloud.dense else None
         if student is not None and student.error < GOOD_ENOUGH + _ERROR_OF_NOISE * noise:
@@ -104,7 +101,7 @@ class Selection:
                 return quartic
         model = self._search_kernels(plain, rich, best.error)
         model = self._search_quartics(plain, model if model.beats(best, by=0.03) else best)
-        self.searched, self.barren = True, not model.beats(best, by=0.1)
+        self.barren = not model.beats(best, by=0.1)
         return model
 
     def _search_quartics(self, base: Base, rival: Model) -> Model:
