@@ -162,6 +162,20 @@ def centred_schools():
     return Problem(log_density, np.zeros(10), exact=exact)
 
 
+def heavy_funnel(count=6):
+    """Student's t around a mean, with a half-normal scale. No term of the surrogate fits it."""
+
+    def log_density(x):
+        white = (x[2:] - x[1]) / np.exp(x[0])
+        prior = x[0] - 0.5 * (np.exp(2 * x[0]) + x[1] ** 2)
+        return prior - count * x[0] - 2.5 * np.log1p(white**2 / 4).sum()
+
+    rng = np.random.default_rng(0)
+    scale, mean = abs(rng.standard_normal((NUM_EXACT, 1))), rng.standard_normal((NUM_EXACT, 1))
+    exact = np.c_[np.log(scale), mean, mean + scale * rng.standard_t(4, (NUM_EXACT, count))]
+    return Problem(log_density, np.r_[0, 0, np.linspace(-1, 1, count)], exact=exact)
+
+
 def trend():
     """A line through 60 uncentred years: scales far apart, and a correlation near -1."""
     years = np.arange(1950.0, 2010)
@@ -190,6 +204,7 @@ PROBLEMS = {
     "garch": garch,
     "eight-schools": eight_schools,
     "centred-schools": centred_schools,
+    "heavy-funnel": heavy_funnel,
     "trend": trend,
     "skewed-banana": skewed_banana,
     "noisy-banana": partial(banana, noise=1.0),
