@@ -35,6 +35,10 @@ _RARE_SHARE, _RECENT_STATES = 0.1, 500
 _ROUNDING = 1e-13
 # Outposts are worked out at least so many at a time, since that takes a look at every point.
 _STOCK = 16
+# The factors by which the points grow from fit to fit. Training is slow, and learns little from
+# fewer new ones than so many for each coefficient of a quadratic.
+_ROUND, _SHORT_ROUND = 1.35, 1.12
+_FEWEST_NEW = 1.5
 # A fit with a smaller error, in nats, has found a funnel's true form, which holds all along it.
 _TRUE_FORM = 0.005
 # It is given so many points for each coefficient of a quadratic to find that form.
@@ -245,7 +249,10 @@ class Learner(Stateful):
         self.calm = 0 if abs(self.level - level) > self.drift else self.calm + 1
         self.settled = self.settled + 1 if (self.spread < 1.2 * spread).all() else 0
         # A fit reaches further by the round and not by the row, so rounds are short meanwhile.
-        growth = 1.12 if (self.calm < 2 and seen < 2000) or self.is_exploring else 1.35
+        growth = _SHORT_ROUND if (self.calm < 2 and seen < 2000) or self.is_exploring else _ROUND
+        if self.surrogate._learns_fast:
+            least = 1 + _FEWEST_NEW * quadratic_size(self.dim) / max(self.spent, 1)
+            growth = max(growth, min(least, _ROUND))
         self.last_fit = seen
         self.next_fit = self.recalled + int(self.spent * (growth if self.on_values else 1.5))
         self.next_fit += self.dim
