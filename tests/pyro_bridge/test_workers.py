@@ -59,5 +59,8 @@ def test_a_workers_draws_can_be_rescued():
 
 def test_workers_refuse_bounds_that_the_parent_would_get_wrong():
     mcmc = drive(walk(lambda upper: pyro.sample("x", dist.Uniform(0.0, upper))), 1.0, **FORKED)
+    # Pyro kills its workers after a run, and one may die holding the lock of a queue.
+    sampler = mcmc.sampler
+    sampler.result_queue, sampler.log_queue = sampler.ctx.Queue(), sampler.ctx.Queue()
     with pytest.raises(ValueError, match="support of 'x' has changed since the last run"):
         mcmc.run(100.0)
