@@ -55,36 +55,39 @@ def sample(device):
     assert_posterior(chains, device, 80)
 
 
+def tuned(log_density, init, device, **sizes):
+    """The default kernel after a warm-up on `log_density`, with a density and a state."""
+
+    def density(position, beta):
+        return mc.State(position, torch.zeros_like(beta), log_density(position), beta)
+
+    target = mc.Target(log_density).to(device)
+    chains = quietly(mc.sample, target, init=init, num_samples=2, compile=False, **sizes)
+    return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
+
+
 def tuned_to_a_funnel(device):
-    """The default kernel, a density and a state, after a climb that had to be taken back."""
+    """After a climb that had to be taken back."""
 
     def funnel(x):
         return -0.5 * (x[:, 0] ** 2 + (x[:, 1:] / x[:, :1].exp()).square().sum(1)) - 9 * x[:, 0]
 
-    def density(position, beta):
-        return mc.State(position, torch.zeros_like(beta), funnel(position), beta)
-
-    sizes = {"num_chains": 32, "num_warmup": 40, "num_samples": 2, "compile": False}
-    chains = quietly(mc.sample, mc.Target(funnel).to(device), init=[0.0] * 10, **sizes)
-    assert chains.kernel.jumps.stretch.fitted
-    assert chains.kernel.jumps.useful
-    return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
+    kernel, density, state = tuned(funnel, [0.0] * 10, device, num_chains=32, num_warmup=40)
+    assert kernel.jumps.stretch.fitted
+    assert kernel.jumps.useful
+    return kernel, density, state
 
 
 def tuned_to_a_chart(device):
-    """The same for a funnel with heavy tails, which only a change of coordinates evens out."""
+    """For a funnel with heavy tails, which only a change of coordinates evens out."""
 
     def funnel(x):
         white = x[:, 1:] / x[:, :1].exp()
         return -0.5 * x[:, 0] ** 2 - 4 * (white.square() / 7).log1p().sum(1) - 3 * x[:, 0]
 
-    def density(position, beta):
-        return mc.State(position, torch.zeros_like(beta), funnel(position), beta)
-
-    sizes = {"num_chains": 100, "num_warmup": 16, "num_samples": 2, "compile": False}
-    chains = quietly(mc.sample, mc.Target(funnel).to(device), init=[0.3] * 4, **sizes)
-    assert chains.kernel.surrogate._chart.fitted
-    return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
+    kernel, density, state = tuned(funnel, [0.3] * 4, device, num_chains=100, num_warmup=16)
+    assert kernel.surrogate._chart.fitted
+    return kernel, density, state
 
 
 def sample_a_simulator(device):

@@ -135,21 +135,21 @@ def _fit_layer(points: Tensor, slopes: Tensor, axis: Tensor, scaled: Tensor, rat
     growth = torch.stack([-rate * (centre @ axis), rate])
     layer = Layer(axis, axis.new_zeros(()), growth, reads, root @ scaled, half, half, half)
     for _ in range(_PASSES):
-        layer = _turned(layer, points - centre, layer.strength(points), slopes)
+        layer = _turned(layer, points, centre, slopes)
     shares = layer.shares
     noticed = (shares > _LEAST_SHARE) & (shares * layer.strength(points).max() > _NOTICED)
     return _centred(layer._replace(shares=shares * noticed), points, slopes)
 
 
-def _turned(layer: Layer, offsets: Tensor, strength: Tensor, slopes: Tensor) -> Layer:
+def _turned(layer: Layer, points: Tensor, centre: Tensor, slopes: Tensor) -> Layer:
     """Regress the slopes on the points, for the fixed precision and the varying one.
 
     The new directions make both diagonal, and their sum the identity.
     """
-    shares, design = layer.shares, pad(offsets @ layer.reads, (1, 0), value=1.0)
-    design = torch.cat([design, strength * design], 1)
+    shares, design = layer.shares, pad((points - centre) @ layer.reads, (1, 0), value=1.0)
+    design = torch.cat([design, layer.strength(points) * design], 1)
     # A slope's error is as large as the root of its precision.
-    weighted = design.T / (1 - shares + shares * strength).T[:, None]
+    weighted = design.T / layer.precisions(points)[0].T[:, None]
     gram, moments = weighted @ design, weighted @ (layer.writes @ slopes.T)[..., None]
     gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12)
     parts = torch.linalg.solve(gram, moments).view(len(shares), 2, -1).transpose(0, 1)[..., 1:]
@@ -166,9 +166,8 @@ def _turned(layer: Layer, offsets: Tensor, strength: Tensor, slopes: Tensor) -> 
 
 def _centred(layer: Layer, points: Tensor, slopes: Tensor) -> Layer:
     """Fit the centre line to where a Newton step would take each point."""
-    varying = layer.shares * layer.strength(points)
-    precisions = 1 - layer.shares + varying
-    means, lead = points @ layer.reads + slopes @ layer.writes.T / precisions, varying / precisions
+    precisions, lead = layer.precisions(points)
+    means = points @ layer.reads + slopes @ layer.writes.T / precisions
     usual, middle = ((precisions * x).sum(0) / precisions.sum(0) for x in (means, lead))
     scatter = precisions * (lead - middle)
     # The 1 is a prior that the line shifts by about its width, where the points cannot tell.

@@ -41,6 +41,12 @@ class Layer(NamedTuple):
         exponent = self.growth[0] + self.growth[1] * (even @ self.axis)
         return exponent.clamp(-_MOST_FOLDS, _MOST_FOLDS).exp()[:, None]
 
+    def precisions(self, even: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the lengths, `[N, M]`, and the share of each that the scale sets there."""
+        varying = self.shares * self.strength(even)
+        precisions = varying + (1.0 - self.shares)
+        return precisions, varying / precisions
+
     def inward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         points, first = logged(points, self.axis, self.knee, inward=True)
         points, second = self._rescaled(points, inward=True)
@@ -60,9 +66,8 @@ class Layer(NamedTuple):
         return Layer(*self[:3], reads, pad(self.writes, (0, 0, 0, extra)), *rest)
 
     def _rescaled(self, points: Tensor, *, inward: bool) -> tuple[Tensor, Tensor]:
-        varying = self.shares * self.strength(points)
-        precisions = varying + (1.0 - self.shares)
-        mean, usual = (self.mouth.lerp(self.neck, x) for x in (varying / precisions, self.shares))
+        precisions, lead = self.precisions(points)
+        mean, usual = (self.mouth.lerp(self.neck, x) for x in (lead, self.shares))
         lengths, factors = points @ self.reads, precisions.sqrt() if inward else precisions.rsqrt()
         before, after = (mean, usual) if inward else (usual, mean)
         change = after.addcmul(lengths - before, factors) - lengths
