@@ -9,8 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "_box _checks _conditional_space _cube_space _distributions _labels _linalg _precision"
-    " _priors _rng _space _state _stateful _supports _threads _validity _weights _wording",
+    "_core _priors _spaces",
     "_evaluations _storage _targets diagnostics surrogates toys",
     "_engine _learn",
     "_kernels _results",
@@ -86,7 +85,7 @@ def test_each_heavy_library_has_one_importer():
 def test_one_module_factorises_matrices():
     direct = re.compile(r"torch\.linalg\.cholesky|cholesky_ex")
     users = [path for path in (ROOT / "torchmc").rglob("*.py") if direct.search(path.read_text())]
-    assert [name_of(path) for path in users] == ["torchmc._linalg"]
+    assert [name_of(path) for path in users] == ["torchmc._core.linalg"]
 
 
 def test_importing_loads_no_heavy_library_and_changes_no_setting():

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from torchmc._analysis import Prediction, compare, predict, reweight
+from torchmc._core.state import Info, State
 from torchmc._diagnosis import Diagnosis, diagnose
 from torchmc._evaluations import Archive, Program, UMBridge
 from torchmc._infer import infer
@@ -23,7 +24,6 @@ from torchmc._priors import Periodic, UnitCube
 from torchmc._report import report
 from torchmc._results import Chains, Particles, Posterior, SamplingWarning, Summary, load
 from torchmc._smc import importance_sample, smc, smc2
-from torchmc._state import Info, State
 from torchmc._targets import (
     BlackBox,
     ModuleTarget,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, check_choice
+from torchmc._core.checks import as_float_tensor, check_choice
 
 __all__ = ["ess", "mcse", "rhat"]
 

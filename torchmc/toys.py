@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, check_int, check_positive
-from torchmc._rng import seeded
-from torchmc._space import Space
+from torchmc._core.checks import as_float_tensor, check_int, check_positive
+from torchmc._core.rng import seeded
+from torchmc._spaces.space import Space
 from torchmc._targets.target import Target
 
 __all__ = ["Banana", "Flower", "Funnel", "Gaussian", "Mixture"]

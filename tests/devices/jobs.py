@@ -20,7 +20,7 @@ from runs.models import quietly
 from torch import distributions as dist
 
 import torchmc as mc
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 from torchmc._targets.density import Density
 
 # Under this prior, each of the two coordinates is seen once as 1 with an sd of 1.

@@ -13,7 +13,7 @@ import torch
 from scipy import optimize, stats
 
 import torchmc as mc
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 
 SHORT = {"kernel": mc.RandomWalk(), "num_chains": 2, "num_warmup": 0, "num_samples": 3, "seed": 0}
 short = pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import torchmc as mc
+from torchmc._core.state import THRESHOLD
 from torchmc._kernels import metropolis as rule
 from torchmc._kernels.kernel_hmc import dynamics
 from torchmc._kernels.kernel_hmc.scoreboard import FULL, Scoreboard
-from torchmc._state import THRESHOLD
 
 Z = 4.0
 COUNT = 6000

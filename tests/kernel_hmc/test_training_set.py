@@ -3,8 +3,8 @@
 import torch
 
 import torchmc as mc
+from torchmc._core.state import State
 from torchmc._learn.learner import Learner
-from torchmc._state import State
 
 
 def bowl(points):

@@ -13,9 +13,9 @@ from pyro.infer import MCMC
 from torch.distributions import Distribution
 
 import torchmc as mc
+from torchmc._core.state import map_state
 from torchmc._kernels.metropolis import metropolis
 from torchmc._mcmc.tracing import Traced, flatten
-from torchmc._state import map_state
 
 pytestmark = pytest.mark.parametrize("name", zoo.KERNELS)
 

@@ -9,7 +9,7 @@ from smc.problems import assert_centred, assert_same_particles, conjugate, smc
 from torch import distributions as dist
 
 import torchmc as mc
-from torchmc._weights import effective_size, flatten_to_size, pareto_k, systematic
+from torchmc._core.weights import effective_size, flatten_to_size, pareto_k, systematic
 
 NAME = "<b>rate</b>"
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import torchmc as mc
 from torchmc import toys
-from torchmc._state import State
+from torchmc._core.state import State
 
 # These runs are short on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmc._evaluations.layout import Layout
 from torchmc._results import Chains, Particles
 from torchmc._results.summary import printable
-from torchmc._space import UNNAMED, Space, Values, by_name
+from torchmc._spaces.space import UNNAMED, Space, Values, by_name
 from torchmc._targets.simulator import Simulator
 from torchmc._targets.target import Target
 

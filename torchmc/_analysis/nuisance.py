@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributions import StudentT
 
-from torchmc._linalg import cholesky
-from torchmc._space import Space
+from torchmc._core.linalg import cholesky
+from torchmc._spaces.space import Space
 from torchmc._targets.simulator import Simulator
 
 # Values tried with each simulation. Their noise then adds little to that of the weights.

@@ -22,17 +22,17 @@ from torchmc._analysis.draws import (
     take,
     wrong_outputs,
 )
-from torchmc._checks import check_choice, check_fraction, check_int, check_memory
+from torchmc._core.checks import check_choice, check_fraction, check_int, check_memory
+from torchmc._core.rng import seeded
+from torchmc._core.validity import no_validation
+from torchmc._core.weights import systematic
 from torchmc._evaluations.layout import BARE, Layout
 from torchmc._results import Chains, Particles, SamplingWarning
 from torchmc._results.arviz import to_arviz
 from torchmc._results.derived import beside
 from torchmc._results.summary import printable
-from torchmc._rng import seeded
-from torchmc._space import Values, by_name
+from torchmc._spaces.space import Values, by_name
 from torchmc._targets.simulator import Simulator, is_random
-from torchmc._validity import no_validation
-from torchmc._weights import systematic
 
 _NUM_SAMPLES = 4000
 # The outputs, the replicates, the log likelihood and two temporaries, in float64.

@@ -24,14 +24,14 @@ from torchmc._analysis.draws import (
     wrong_outputs,
 )
 from torchmc._analysis.nuisance import Nuisance
+from torchmc._core.rng import seeded
+from torchmc._core.weights import merge_copies, systematic
 from torchmc._priors import is_prior, wrap
 from torchmc._results import Chains, Particles, Posterior, SamplingWarning
 from torchmc._results.summary import flatten
-from torchmc._rng import seeded
-from torchmc._space import Space, by_name
+from torchmc._spaces.space import Space, by_name
 from torchmc._targets.simulator import Simulator
 from torchmc._targets.target import Target
-from torchmc._weights import merge_copies, systematic
 
 # Longer chains are thinned to this, since each draw may need a simulation's outputs.
 _MAX_DRAWS = 20_000

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchmc._command.status import status_lines
-from torchmc._wording import printable
+from torchmc._core.wording import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torchmc._core.wording import duration, outlook
 from torchmc._storage.heartbeat import (
     FAILED,
     FINISHED,
@@ -13,7 +14,6 @@ from torchmc._storage.heartbeat import (
     Standing,
     read_heartbeat,
 )
-from torchmc._wording import duration, outlook
 
 
 def status_lines(path: Path) -> Iterator[str]:

@@ -8,14 +8,14 @@ import torch
 
 from torchmc import diagnostics
 from torchmc._analysis.draws import space_of
+from torchmc._core.rng import aside
+from torchmc._core.wording import printable
 from torchmc._diagnosis.bounds import crossed_bounds
 from torchmc._diagnosis.fit import check_fit, fit_of_runs
 from torchmc._diagnosis.simulated import CannotCheck
 from torchmc._results import Chains, Particles, Posterior
 from torchmc._results.load import GOING, STOPPED
-from torchmc._rng import aside
 from torchmc._targets.simulator import Simulator, is_random
-from torchmc._wording import printable
 
 # Draws that are rougher than this may fit badly for no fault of the model.
 _MOST_ERROR, _MOST_RHAT, _FEWEST_PARTICLES = 0.5, 1.2, 20

@@ -15,7 +15,7 @@ from torchmc._diagnosis.widths import (
     prior_record,
 )
 from torchmc._results import Chains, Particles, Posterior
-from torchmc._space import Space
+from torchmc._spaces.space import Space
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.observed import difference
 from torchmc._targets.simulator import Simulator

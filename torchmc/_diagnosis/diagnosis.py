@@ -21,7 +21,7 @@ from torchmc._diagnosis.widths import (
 from torchmc._results import Chains, Particles, Posterior, Summary
 from torchmc._results.summary import distinct, flatten, to_precision
 from torchmc._results.tables import Block, as_html, as_text
-from torchmc._space import UNNAMED, Values
+from torchmc._spaces.space import UNNAMED, Values
 
 _DRAWS = 4000
 # Widths, against the prior's, under which a parameter counts as determined, and as partly so.

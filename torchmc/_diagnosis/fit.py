@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from torchmc._analysis.draws import replicates, row_width
+from torchmc._core.validity import no_validation
+from torchmc._core.weights import evenly_spaced
 from torchmc._diagnosis.misfit import Residuals, misfit
 from torchmc._diagnosis.residuals import residuals
 from torchmc._diagnosis.series import Series, series_of, worst_of
@@ -17,8 +19,6 @@ from torchmc._diagnosis.simulated import CannotCheck, Simulated, even_rows, high
 from torchmc._evaluations.layout import Layout
 from torchmc._results import Chains, Particles
 from torchmc._targets.simulator import Simulator
-from torchmc._validity import no_validation
-from torchmc._weights import evenly_spaced
 
 # The draws that are checked, the new data sets for the band, and those for each draw's ranks.
 # Each count is cut, down to its fewest, as far as would make more than so many numbers.

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from torchmc._analysis.draws import as_seen, outputs_at, space_of, spread_rows, take
+from torchmc._core.weights import evenly_spaced
 from torchmc._results import Chains, Particles
-from torchmc._space import Values
+from torchmc._spaces.space import Values
 from torchmc._targets.simulator import Simulator
-from torchmc._weights import evenly_spaced
 
 
 class CannotCheck(Exception):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import aside
 from torchmc._priors.quantiles import icdf
 from torchmc._results.summary import flatten
-from torchmc._rng import aside
-from torchmc._space import Site, Space, by_name
+from torchmc._spaces.space import Site, Space, by_name
 
 LEVELS = np.linspace(0, 1, 41)
 # A width leaves out so many of the widest gaps between those quantiles: a tenth of the mass.

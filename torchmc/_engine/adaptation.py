@@ -11,10 +11,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import flatten_to_size, log_mean_exp
 from torchmc._engine.coordinates import TURN
 from torchmc._engine.flow import Flow
 from torchmc._engine.mixture import Mixture, fit_mixture
-from torchmc._weights import flatten_to_size, log_mean_exp
 
 # A round's draws, and the effective number that its flattened weights keep.
 _DRAWS, _KEPT = 16_000, 2500

@@ -10,13 +10,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchmc._core.linalg import positive_definite
 from torchmc._engine.adaptation import Proposal
 from torchmc._engine.coordinates import TURN
 from torchmc._engine.emulator import Emulator
 from torchmc._engine.implicit import NEGLIGIBLE, Implicit, Maps
 from torchmc._engine.mixture import gaussians
 from torchmc._engine.surrogate import Surrogate
-from torchmc._linalg import positive_definite
 
 # Possible anchors from the population, and from the prior.
 _OWN, _PROJECTED = 64, 128

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import flatten_to_size, systematic
 from torchmc._engine.mixture import Mixture, blend, fit_mixture
-from torchmc._weights import flatten_to_size, systematic
 
 # The share of the effective sample size that a stage keeps.
 _KEPT = 0.3

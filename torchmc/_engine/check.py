@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import effective_size, pareto_k
 from torchmc._engine.adaptation import Proposal
 from torchmc._engine.mixture import Mixture
 from torchmc._engine.surrogate import Terms
-from torchmc._weights import effective_size, pareto_k
 
 MISS_RATE = 0.05
 # Picks come from the surrogate, from a hotter version of it, and from the proposal itself.

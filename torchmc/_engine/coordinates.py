@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._space import Space, by_name
+from torchmc._spaces.space import Space, by_name
 
 # The length of a bounded coordinate. A uniform distribution of this length has sd 1.
 TURN = math.sqrt(12)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.state import LIKELIHOOD_GRAD, PRIOR_GRAD
 from torchmc._engine.coordinates import TURN, Coordinates
 from torchmc._engine.evaluated import Evaluated
-from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD
 from torchmc._targets.density import Density
 from torchmc._targets.in_torch import Autograd
 from torchmc._targets.simulator import Simulator

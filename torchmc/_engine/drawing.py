@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import effective_size, flatten_to_size, systematic
 from torchmc._engine.adaptation import AdaptiveFlow, Blend, Proposal, Wide, refined, weighed
 from torchmc._engine.anchors import cover
 from torchmc._engine.annealing import anneal
@@ -20,7 +21,6 @@ from torchmc._engine.mixture import Mixture, blend, fit_mixture, gaussians
 from torchmc._engine.model import Model
 from torchmc._engine.search import Optimum
 from torchmc._engine.surrogate import Surrogate
-from torchmc._weights import effective_size, flatten_to_size, systematic
 
 _MOST_LAPLACE = 48
 _WIDE_SHARE = 0.08

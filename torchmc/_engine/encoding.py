@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._weights import systematic
+from torchmc._core.weights import systematic
 from torchmc.surrogates._emulators.outputs import always_positive
 
 _MAX_RANK = 64

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torchmc._conditional_space import ConditionalSpace
+from torchmc._core.rng import aside
 from torchmc._engine.coordinates import Coordinates
 from torchmc._engine.structure import NONE, Structure
-from torchmc._rng import aside
-from torchmc._space import Space
+from torchmc._spaces.conditional import ConditionalSpace
+from torchmc._spaces.space import Space
 
 _PRIOR_DRAWS = 200
 # A funnel's neck begins at this quantile of the prior of the members' spread.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Gamma
 
-from torchmc._linalg import try_cholesky
-from torchmc._weights import merge_copies
+from torchmc._core.linalg import try_cholesky
+from torchmc._core.weights import merge_copies
 
 # The widest axes along which a component can bend, and the sds past which it goes on straight.
 _BENT_AXES, _BENT_REACH = 6, 4.0

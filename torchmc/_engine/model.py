@@ -19,7 +19,7 @@ from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.hierarchy import hierarchy_of
 from torchmc._engine.structure import Structure
 from torchmc._engine.whitening import MOST_RANK, Whitening
-from torchmc._space import UNNAMED, Space, by_name
+from torchmc._spaces.space import UNNAMED, Space, by_name
 from torchmc._targets.density import Density
 from torchmc._targets.roulette import SignedTarget
 from torchmc._targets.simulator import Simulator, is_random

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import systematic
 from torchmc._engine.coordinates import Coordinates
-from torchmc._weights import systematic
 
 _SMALLEST_CELL = 1e-3
 # Draws that stand for all, and the neighbours to which each is linked.

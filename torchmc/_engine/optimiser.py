@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from torchmc._core.linalg import positive_definite
 from torchmc._engine.coordinates import TURN
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
-from torchmc._linalg import positive_definite
 from torchmc.surrogates._emulators.outputs import unwarp, warp
 
 # Yields points `[N, D]`, and is sent what came back.

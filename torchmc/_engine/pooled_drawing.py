@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import flatten_to_size, systematic
 from torchmc._engine.adaptation import Blend, Proposal, weighed
 from torchmc._engine.drawing import Drawer, Particles, laplace
 from torchmc._engine.hierarchy import Hierarchy
@@ -13,7 +14,6 @@ from torchmc._engine.model import Model
 from torchmc._engine.pooling import Pooled, Seeds, unfitted
 from torchmc._engine.search import Optimum
 from torchmc._engine.surrogate import Partition, Surrogate
-from torchmc._weights import flatten_to_size, systematic
 
 # With fewer members than this, a funnel is mild enough for any mixture.
 _FEWEST_MEMBERS = 3

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._core.weights import systematic
 from torchmc._engine.coordinates import TURN
 from torchmc._engine.hierarchy import Hierarchy
 from torchmc._engine.mixture import Mixture, blend
 from torchmc._engine.subjects import Basin, Given, Subject, fit_basin, improved, standard
-from torchmc._weights import systematic
 
 # The likelihood's slopes are taken at so many draws, and at this many more for each column.
 _SLOPE_DRAWS, _SLOPE_DRAWS_PER_COLUMN = 150, 3

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from torchmc._core.linalg import try_cholesky
+from torchmc._core.weights import flatten_to_size
 from torchmc._engine.mixture import Mixture, fit_mixture, gaussians
-from torchmc._linalg import try_cholesky
-from torchmc._weights import flatten_to_size
 
 _MOST_COMPONENTS = 6
 # A noise level may change the likelihood's curvature by so many nats from its usual size.

@@ -21,7 +21,7 @@ from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model, OutputModel
 from torchmc._engine.optimiser import Asking
 from torchmc._engine.whitening import Whitening
-from torchmc._space import Space, by_name
+from torchmc._spaces.space import Space, by_name
 
 # A point is in the subspace if the rest of it is shorter than this, which allows for float32.
 _ROUNDING = 1e-3

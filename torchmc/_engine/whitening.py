@@ -7,9 +7,9 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.special import ndtr, ndtri
 
+from torchmc._core.supports import unwrapped
 from torchmc._priors import cdf, icdf
-from torchmc._space import Site, Space
-from torchmc._supports import unwrapped
+from torchmc._spaces.space import Site, Space
 
 # A regression learns little of further directions among them from a few thousand calls.
 MOST_RANK = 40

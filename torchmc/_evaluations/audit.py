@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from torchmc._core.rng import aside
 from torchmc._evaluations.call import describe
 from torchmc._evaluations.calls import Calls
 from torchmc._evaluations.changes import (
@@ -29,7 +30,6 @@ from torchmc._evaluations.reader import Reader
 from torchmc._evaluations.regions import CallsNearFailures
 from torchmc._evaluations.run_archive import RunArchive
 from torchmc._evaluations.spare import Spare
-from torchmc._rng import aside
 
 _CPU = torch.device("cpu")
 # The points to repeat are chosen among this many rows.

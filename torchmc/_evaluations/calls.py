@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from torchmc._core.rng import borrowed_host_streams, own_stream
 from torchmc._evaluations.call import Outcome, describe
 from torchmc._evaluations.evaluation import Evaluation
 from torchmc._evaluations.outage import OutageWatch
 from torchmc._evaluations.reader import Reader
 from torchmc._evaluations.spare import OutOfTime, Spare
-from torchmc._rng import borrowed_host_streams, own_stream
-from torchmc._space import UNNAMED
+from torchmc._spaces.space import UNNAMED
 
 _CPU = torch.device("cpu")
 # How often the wait for a batch is broken for a look at the clock.

@@ -14,7 +14,7 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import Any
 
-from torchmc._checks import check_int
+from torchmc._core.checks import check_int
 from torchmc._evaluations.guard import NO_FORK, Child, InChild, Model
 
 # More processes than this on one machine is a slip, and would exhaust its file descriptors.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchmc._checks import unmasked
-from torchmc._labels import Labels
+from torchmc._core.checks import unmasked
+from torchmc._core.labels import Labels
 
 # The name of outputs that are one array, not a dict.
 BARE = ""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from torchmc._core.labels import Labels, axes_of, labels_of, mismatch, order_of
 from torchmc._evaluations.archive import Archive
-from torchmc._labels import Labels, axes_of, labels_of, mismatch, order_of
 
 _FACT = "output_labels"
 

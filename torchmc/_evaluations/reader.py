@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from torchmc._core.labels import axes_of, labels_of
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.call import Outcome, describe
 from torchmc._evaluations.evaluation import NOTHING, Evaluation
 from torchmc._evaluations.jacobians import blocks_of, without_jacobian
 from torchmc._evaluations.layout import BARE, Layout, numbers
 from torchmc._evaluations.output_labels import OutputLabels, stored_labels
-from torchmc._labels import axes_of, labels_of
 
 _MESSAGE_LENGTH = 4000
 # A fit holds the outputs of some hundreds of calls several times over: gigabytes at this limit.

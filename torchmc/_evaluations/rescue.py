@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from torchmc._checks import warn_caller
+from torchmc._core.checks import warn_caller
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.evaluation import Evaluation
 from torchmc._storage.lock import sole_writer

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchmc._core.labels import Labels, labels_of, reordered
 from torchmc._evaluations.evaluation import STATUSES, Columns
 from torchmc._evaluations.layout import BARE, Layout, numbers
-from torchmc._labels import Labels, labels_of, reordered
-from torchmc._space import UNNAMED
+from torchmc._spaces.space import UNNAMED
 
 _VALUE, _OUTPUTS = "log_likelihood", "outputs"
 _NOTES = ("status", "seconds", "seed", "message")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import systematic
 from torchmc._engine.check import Check
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
 from torchmc._engine.modes import Groups
 from torchmc._evaluations.layout import Layout
-from torchmc._weights import systematic
 from torchmc.surrogates._emulators.outputs import always_positive, fit_codec
 from torchmc.surrogates._emulators.process import fit_process
 

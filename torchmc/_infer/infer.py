@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchmc._checks import check_fraction
+from torchmc._core.checks import check_fraction
 from torchmc._engine.model import searchable_space
 from torchmc._infer.random_run import RandomRun
 from torchmc._infer.run import CheckedRun

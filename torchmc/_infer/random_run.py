@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from torchmc._core.weights import flatten_to_size, systematic
+from torchmc._core.wording import printable
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model, RandomModel
 from torchmc._engine.modes import group
@@ -18,8 +20,6 @@ from torchmc._infer.run import Run
 from torchmc._results.posterior import Posterior
 from torchmc._run import Status
 from torchmc._targets.pairing import called
-from torchmc._weights import flatten_to_size, systematic
-from torchmc._wording import printable
 
 # Where a run without a budget gives up. The error falls only as the root of the runs.
 _MOST_EVALUATIONS = 20_000

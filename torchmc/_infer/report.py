@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._core.state import State
+from torchmc._core.weights import systematic
 from torchmc._engine.check import Check, Verdict
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
@@ -17,9 +19,7 @@ from torchmc._infer.evaluator import Evaluator
 from torchmc._infer.imputed import Picks, impute, misses, outlying, picks_of
 from torchmc._results.particles import make_result
 from torchmc._results.posterior import Posterior
-from torchmc._state import State
 from torchmc._targets.costly import CostlyTarget
-from torchmc._weights import systematic
 from torchmc.surrogates._emulators.outputs import always_positive, fit_codec
 
 _ROUGH_DRAWS = 1000

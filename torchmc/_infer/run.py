@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchmc._core.rng import seeded
+from torchmc._core.threads import one_thread
 from torchmc._engine.coordinates import Coordinates
 from torchmc._engine.model import Model, model_of
 from torchmc._infer.calling import open_evaluator
@@ -24,13 +26,11 @@ from torchmc._infer.report import report, shortcomings
 from torchmc._infer.wide import WideDriver
 from torchmc._results.posterior import KIND, Posterior
 from torchmc._results.warning import nan_warnings, rounding_warnings
-from torchmc._rng import seeded
 from torchmc._run import Budget, Job, Status
 from torchmc._run.records import check_same_prior, pack_tally, prior_fingerprint, restore_tally
 from torchmc._storage.identity import identify
 from torchmc._targets.density import Density
 from torchmc._targets.simulator import is_random
-from torchmc._threads import one_thread
 
 # Quick calls are gathered for this long before the clock, the bar and the checkpoint get a turn.
 _STEP_SECONDS = 0.05

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
-from torchmc._box import as_box
-from torchmc._checks import warn_caller
-from torchmc._distributions import cast_distribution, tensors_of
-from torchmc._precision import coarse_priors
+from torchmc._core.box import as_box
+from torchmc._core.checks import warn_caller
+from torchmc._core.distributions import cast_distribution, tensors_of
 from torchmc._priors import as_distribution
+from torchmc._spaces.precision import coarse_priors
 
 
 class Domain(Protocol):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from torchmc._box import CHUNK_SIZE, call_on_points
-from torchmc._checks import check_choice, check_fraction, check_int
+from torchmc._core.box import CHUNK_SIZE, call_on_points
+from torchmc._core.checks import check_choice, check_fraction, check_int
+from torchmc._core.rng import seeded
 from torchmc._integration.domains import Domain, Law, Region
-from torchmc._rng import seeded
 
 # More replicates would make the error bar steadier, and the estimate worse.
 _MIN_REPLICATES = 8

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._box import CHUNK_SIZE
-from torchmc._checks import as_float_tensor, check_int, check_memory, warn_caller
-from torchmc._distributions import cast_distribution
-from torchmc._precision import coarse_priors
+from torchmc._core.box import CHUNK_SIZE
+from torchmc._core.checks import as_float_tensor, check_int, check_memory, warn_caller
+from torchmc._core.distributions import cast_distribution
+from torchmc._core.rng import seeded
+from torchmc._core.supports import within
 from torchmc._priors import as_proposal
-from torchmc._rng import seeded
-from torchmc._space import UNNAMED, Prior, Space, Values, by_name, sum_rows
-from torchmc._supports import within
+from torchmc._spaces.precision import coarse_priors
+from torchmc._spaces.space import UNNAMED, Prior, Space, Values, by_name, sum_rows
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, as_target
 

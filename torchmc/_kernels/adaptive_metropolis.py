@@ -3,11 +3,11 @@
 import torch
 from torch import distributions as dist
 
+from torchmc._core.state import Info, State
+from torchmc._core.weights import systematic
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.walk import Walk, WalkAdapter
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
-from torchmc._state import Info, State
-from torchmc._weights import systematic
 
 _JITTER = 0.15
 

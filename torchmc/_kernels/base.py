@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from torchmc._core.state import Evaluate, Info, State, shift_ratio
+from torchmc._core.stateful import Stateful, keys
 from torchmc._learn.modes import Modes
-from torchmc._state import Evaluate, Info, State, shift_ratio
-from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density, Traits
 
 

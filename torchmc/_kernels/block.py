@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.transforms import identity_transform
 
-from torchmc._distributions import map_tensors
-from torchmc._space import UNNAMED, Site, Space
-from torchmc._state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
-from torchmc._supports import base_constraint, support_of
+from torchmc._core.distributions import map_tensors
+from torchmc._core.state import CONTEXT, LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
+from torchmc._core.supports import base_constraint, support_of
+from torchmc._spaces.space import UNNAMED, Site, Space
 from torchmc._targets.density import gradient_of
 
 _GRADIENTS = (PRIOR_GRAD, LIKELIHOOD_GRAD)

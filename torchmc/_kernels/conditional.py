@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.distributions import Distribution
 
-from torchmc._distributions import cast_distribution
+from torchmc._core.distributions import cast_distribution
+from torchmc._core.state import CONTEXT, State
 from torchmc._kernels.block import Block
 from torchmc._kernels.constrained import Unconstrained, conform
 from torchmc._kernels.metropolis import MetropolisHastings
-from torchmc._state import CONTEXT, State
 from torchmc._targets.density import Traits
 
 

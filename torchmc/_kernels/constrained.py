@@ -14,10 +14,10 @@ from torch.distributions import (
     constraints,
 )
 
-from torchmc._distributions import map_tensors
+from torchmc._core.distributions import map_tensors
+from torchmc._core.supports import support_of, within
 from torchmc._priors import fold, folded_log_prob
-from torchmc._space import Site, Space
-from torchmc._supports import support_of, within
+from torchmc._spaces.space import Site, Space
 
 
 def draw(distribution: Distribution, shape: Any = ()) -> Tensor:

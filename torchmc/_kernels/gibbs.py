@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchmc._checks import check_choice
+from torchmc._core.checks import check_choice
+from torchmc._core.state import CONTEXT, Evaluate, Info, State
+from torchmc._core.stateful import keys
 from torchmc._kernels.base import Adapter, Kernel, Phase
 from torchmc._kernels.block import Block, BlockEvaluate
 from torchmc._kernels.conditional import Conditional
-from torchmc._state import CONTEXT, Evaluate, Info, State
-from torchmc._stateful import keys
 from torchmc._targets.density import Traits
 
 

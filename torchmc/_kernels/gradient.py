@@ -6,14 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_choice, check_fraction, check_memory, check_positive
-from torchmc._kernels.base import Adapter, Phase
-from torchmc._kernels.metropolis import MetropolisHastings
-from torchmc._learn.metric import Metric
-from torchmc._learn.scale import AcceptanceControl
-from torchmc._learn.scale_search import guess_scales
-from torchmc._learn.stragglers import regroup
-from torchmc._state import (
+from torchmc._core.checks import check_choice, check_fraction, check_memory, check_positive
+from torchmc._core.state import (
     CONTEXT,
     LIKELIHOOD_GRAD,
     PRIOR_GRAD,
@@ -23,7 +17,13 @@ from torchmc._state import (
     map_state,
     take,
 )
-from torchmc._stateful import keys
+from torchmc._core.stateful import keys
+from torchmc._kernels.base import Adapter, Phase
+from torchmc._kernels.metropolis import MetropolisHastings
+from torchmc._learn.metric import Metric
+from torchmc._learn.scale import AcceptanceControl
+from torchmc._learn.scale_search import guess_scales
+from torchmc._learn.stragglers import regroup
 
 _DENSE_UP_TO = 100
 # Fractions of warm-up: the last window of the metric, and the start of the final averages.

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
-from torchmc._checks import check_int
+from torchmc._core.checks import check_int
+from torchmc._core.state import Evaluate, Info, State
+from torchmc._core.stateful import keys
 from torchmc._kernels.base import Adapter, Phase
 from torchmc._kernels.gradient import AVERAGE_FROM, GradientAdapter, GradientKernel
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.metric import apply, apply_transposed
-from torchmc._state import Evaluate, Info, State
-from torchmc._stateful import keys
 from torchmc._targets.density import gradient_of
 
 # An error in the energy beyond this marks a trajectory as divergent.

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchmc._distributions import cast_distribution, map_tensors
+from torchmc._core.distributions import cast_distribution, map_tensors
+from torchmc._core.state import State
 from torchmc._kernels.constrained import Unconstrained, conform
 from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._priors import as_proposal, is_prior
-from torchmc._space import UNNAMED, Prior, Space, by_name
-from torchmc._state import State
+from torchmc._spaces.space import UNNAMED, Prior, Space, by_name
 from torchmc._targets.density import Traits
 
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
-from torchmc._checks import as_float_tensor, check_choice, check_int, check_positive
+from torchmc._core.checks import as_float_tensor, check_choice, check_int, check_positive
+from torchmc._core.linalg import try_cholesky
+from torchmc._core.state import Evaluate, Info, State, shift_ratio
+from torchmc._core.stateful import keys
 from torchmc._kernels.base import Adapter, Phase
 from torchmc._kernels.walk import Walk, WalkAdapter
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
-from torchmc._linalg import try_cholesky
-from torchmc._state import Evaluate, Info, State, shift_ratio
-from torchmc._stateful import keys
 from torchmc.surrogates._points import distinct, spread, typical_distances
 from torchmc.surrogates._radial import Radial, square_distances
 

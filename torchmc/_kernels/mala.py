@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from torchmc._core.state import Evaluate, State
 from torchmc._kernels.base import Adapter
 from torchmc._kernels.gradient import GradientAdapter, GradientKernel
 from torchmc._kernels.metropolis import Move
 from torchmc._learn.metric import apply, apply_transposed
-from torchmc._state import Evaluate, State
 
 
 class MALA(GradientKernel):

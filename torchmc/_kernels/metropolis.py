@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchmc._core.state import THRESHOLD, Evaluate, Info, State, select
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.constrained import draw, joint_log_prob
-from torchmc._state import THRESHOLD, Evaluate, Info, State, select
 
 # A golden section of [-1, 1], by which a carried threshold covers that range most evenly.
 _DRIFT = 3 - math.sqrt(5)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import distributions as dist
 
-from torchmc._checks import as_float_tensor, check_choice
+from torchmc._core.checks import as_float_tensor, check_choice
+from torchmc._core.state import State
 from torchmc._kernels.base import Adapter
 from torchmc._kernels.walk import Walk, WalkAdapter
-from torchmc._state import State
 
 
 class RandomWalk(Walk):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
-from torchmc._checks import check_memory
+from torchmc._core.checks import check_memory
+from torchmc._core.state import CONTEXT, Evaluate, Info, State
+from torchmc._core.stateful import keys
 from torchmc._kernels.base import Adapter, Phase
 from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._learn.ascent import Ascent
@@ -15,8 +17,6 @@ from torchmc._learn.covariance import RunningMoments, cholesky_or, shrunk_covari
 from torchmc._learn.scale import AcceptanceControl, optimal_acceptance
 from torchmc._learn.scale_search import ScaleSearch, guess_scales
 from torchmc._learn.stragglers import regroup
-from torchmc._state import CONTEXT, Evaluate, Info, State
-from torchmc._stateful import keys
 from torchmc._targets.density import Traits
 
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, Info, State, map_state, select, take
+from torchmc._core.stateful import Stateful, keys
 from torchmc._learn.stragglers import regroup
 from torchmc._learn.waypoint import Waypoint
-from torchmc._state import Evaluate, Info, State, map_state, select, take
-from torchmc._stateful import Stateful, keys
 
 # Trial steps as multiples of Newton's, and the share of the trust region that each may use.
 _LENGTHS = (0.03, 0.25, 1.0, 2.0, 5.0)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
-from torchmc._stateful import Stateful, keys
+from torchmc._core.linalg import try_cholesky
+from torchmc._core.stateful import Stateful, keys
 
 
 def cholesky_or(covariance: Tensor, fallback: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._space import Space
-from torchmc._state import Evaluate, State
-from torchmc._stateful import keys
+from torchmc._core.state import Evaluate, State
+from torchmc._core.stateful import keys
+from torchmc._spaces.space import Space
 from torchmc._targets.simulator import Simulator
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._component import Component

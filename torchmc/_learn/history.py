@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchmc._state import CONTEXT, State, temper
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import CONTEXT, State, temper
+from torchmc._core.stateful import Stateful, keys
 
 
 def joint_position(state: State) -> Tensor:

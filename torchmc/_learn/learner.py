@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State, take
+from torchmc._core.stateful import Stateful, keys
 from torchmc._learn.history import History
 from torchmc._learn.probes import FEWEST_TO_PROBE, probes
-from torchmc._state import State, take
-from torchmc._stateful import Stateful, keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._space import Space
-from torchmc._state import Evaluate, State, where_rows
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import Evaluate, State, where_rows
+from torchmc._core.stateful import Stateful, keys
+from torchmc._spaces.space import Space
 
 
 class Leash(Stateful):

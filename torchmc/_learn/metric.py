@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful, keys
+from torchmc._core.stateful import Stateful, keys
 
 # Where the gradient barely changes, as on a straight slope, the estimate of scale is unbounded.
 _MAX_GROWTH = 10.0

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import aside
+from torchmc._core.state import Evaluate, State, select
+from torchmc._core.stateful import Stateful, keys
 from torchmc._engine.coordinates import Coordinates, fit_coordinates
 from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.model import ValueModel, model_of
 from torchmc._engine.optimiser import Asking, Optimiser, barrier
 from torchmc._engine.search import Optimum, Search
 from torchmc._learn.scale_search import guess_scales
-from torchmc._rng import aside
-from torchmc._state import Evaluate, State, select
-from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
 
 # One optimisation takes some tens of evaluations for each parameter, and ends with D^2 / 2 more.

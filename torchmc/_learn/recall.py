@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State, map_state, take
 from torchmc._learn.emulated import OUTPUTS, table_size
-from torchmc._space import Space, all_rows, by_name
-from torchmc._state import State, map_state, take
+from torchmc._spaces.space import Space, all_rows, by_name
 from torchmc._targets.costly import CostlyTarget
 
 

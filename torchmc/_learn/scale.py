@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful, keys
+from torchmc._core.stateful import Stateful, keys
 
 
 def optimal_acceptance(dim: int) -> float:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._state import Evaluate, Info, State, select
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import Evaluate, Info, State, select
+from torchmc._core.stateful import Stateful, keys
 
 _MAX_ROUNDS = 10
 

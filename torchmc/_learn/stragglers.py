@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._state import CONTEXT, State, take
+from torchmc._core.state import CONTEXT, State, take
 
 
 def regroup(state: State, slack: float = 0.0, offsets: Tensor | float = 0.0) -> State:

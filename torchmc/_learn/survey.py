@@ -7,13 +7,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, Info, State, take, where_rows
+from torchmc._core.stateful import Stateful, keys
 from torchmc._learn.ascent import Ascent
 from torchmc._learn.covariance import RunningMoments, cholesky_or, shrunk_covariance
 from torchmc._learn.modes import are_scattered
 from torchmc._learn.scale_search import guess_scales
-from torchmc._space import Space
-from torchmc._state import Evaluate, Info, State, take, where_rows
-from torchmc._stateful import Stateful, keys
+from torchmc._spaces.space import Space
 
 # A climb costs 2 D evaluations an iteration, which beyond this no warm-up has to spare.
 _MAX_DIM = 200

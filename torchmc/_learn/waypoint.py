@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._state import Evaluate, State, select, take
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import Evaluate, State, select, take
+from torchmc._core.stateful import Stateful, keys
 
 # Volumes from a few probes are rough, so a loss is believed at so many nats, so many times running.
 _CLEAR_LOSS, _TIMES = 5.0, 3

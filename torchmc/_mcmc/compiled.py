@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Info, State
+from torchmc._core.stateful import Stateful, keys
 from torchmc._kernels.base import Kernel
 from torchmc._kernels.metropolis import MetropolisHastings
 from torchmc._mcmc.replay import Replay
 from torchmc._mcmc.tracing import Traced, Untraceable, flatten, undisturbed
-from torchmc._state import Info, State
-from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
 
 # A call saves a few hundred microseconds and compiling takes tens of seconds. Both grow with the

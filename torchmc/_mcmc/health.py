@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchmc import diagnostics
+from torchmc._core.state import State
 from torchmc._mcmc.run import Run
 from torchmc._mcmc.sampler import MAX_NOISE, Sampler
 from torchmc._results.chains import Chains
 from torchmc._results.summary import flatten, printable
 from torchmc._results.warning import nan_warnings, rounding_warnings
-from torchmc._space import by_name
-from torchmc._state import State
+from torchmc._spaces.space import by_name
 
 _MAX_RHAT = 1.05
 _MIN_ESS = 100

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from torchmc._checks import check_memory
+from torchmc._core.checks import check_memory
+from torchmc._core.state import State
+from torchmc._core.threads import LargestTensor
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.health import diagnose
 from torchmc._mcmc.plan import Plan, Request, make_plan
@@ -19,13 +21,11 @@ from torchmc._results.posterior import Posterior
 from torchmc._run import Job, Status
 from torchmc._run.recheck import check_same_likelihood
 from torchmc._run.records import check_same_prior, prior_fingerprint, unpack_state
-from torchmc._space import Space
-from torchmc._state import State
+from torchmc._spaces.space import Space
 from torchmc._storage.checkpoint import Checkpoint
 from torchmc._storage.identity import check_same_run, identify
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
-from torchmc._threads import LargestTensor
 
 _RECENT_DRAWS = 200
 # About how many times larger than the positions a kernel's own tensors are.

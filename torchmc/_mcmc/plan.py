@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from torchmc._checks import check_int
+from torchmc._core.checks import check_int
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.compiled import check_mode
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import generators
 from torchmc._mcmc.tracing import Traced, Untraceable, undisturbed
-from torchmc._rng import generators
 
 
 class Replay:

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from torchmc._core.state import State
+from torchmc._core.stateful import restore, save
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.plan import Plan
 from torchmc._mcmc.sampler import Sampler
 from torchmc._mcmc.trace import Trace, WarmupTrace
 from torchmc._results.chains import SAMPLES
 from torchmc._run.records import pack_state, pack_tally, restore_tally, unpack_state
-from torchmc._space import by_name
-from torchmc._state import State
-from torchmc._stateful import restore, save
+from torchmc._spaces.space import by_name
 from torchmc._storage.files import snapshot
 from torchmc._storage.journal import Rows
 from torchmc._targets.density import Density

@@ -5,6 +5,9 @@ import math
 
 import torch
 
+from torchmc._core.state import Evaluate, Info, State, select
+from torchmc._core.stateful import Stateful, keys
+from torchmc._core.threads import threads_for
 from torchmc._kernels.base import Kernel, Phase
 from torchmc._kernels.kernel_hmc import KernelHMC
 from torchmc._kernels.metropolis import Move, metropolis, with_threshold
@@ -14,10 +17,7 @@ from torchmc._learn.noise import NoiseGauge
 from torchmc._learn.survey import Survey
 from torchmc._mcmc.compiled import Compiler
 from torchmc._mcmc.seams import Seams, turned, turned_state
-from torchmc._state import Evaluate, Info, State, select
-from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density, Traits
-from torchmc._threads import threads_for
 
 # The sd of a log likelihood's estimate beyond which chains begin to stick.
 MAX_NOISE = 1.8

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from torchmc._space import Space
-from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, State
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import LIKELIHOOD_GRAD, PRIOR_GRAD, State
+from torchmc._core.stateful import Stateful, keys
+from torchmc._spaces.space import Space
 
 _NUM_ARCS = 24
 # A seam is in the way if more than this share of the visits lie within an eighth of a turn of it,

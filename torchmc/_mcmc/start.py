@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.state import State, map_state, select, take
 from torchmc._results.particles import Particles
-from torchmc._space import by_name
-from torchmc._state import State, map_state, select, take
+from torchmc._spaces.space import by_name
 from torchmc._targets.density import Density
 
 _PRIOR_TRIES = 50

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import DERIVED, Info, State, temper
 from torchmc._results.chains import EXTRAS
-from torchmc._state import DERIVED, Info, State, temper
 from torchmc._storage.journal import Rows, blank_like
 from torchmc._targets.density import SIGN
 

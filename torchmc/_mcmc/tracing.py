@@ -18,7 +18,7 @@ from torch.distributions import Distribution
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchmc._rng import get_rng_state, set_rng_state
+from torchmc._core.rng import get_rng_state, set_rng_state
 from torchmc._targets.density import Density
 
 

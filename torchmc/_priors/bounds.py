@@ -8,9 +8,9 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 
+from torchmc._core.supports import base_constraint, is_plain_transformed, support_of, unwrapped
 from torchmc._priors.quantiles import icdf
 from torchmc._priors.stacked import Stacked
-from torchmc._supports import base_constraint, is_plain_transformed, support_of, unwrapped
 
 # The share of the prior that is left outside a moved start. Much nearer to the bound, the map to
 # unconstrained space is so flat that an optimiser sees no slope.

@@ -9,13 +9,13 @@ from torch import distributions as dist
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from torchmc._distributions import map_tensors
+from torchmc._core.distributions import map_tensors
+from torchmc._core.supports import bijection_onto, unwrapped
+from torchmc._core.validity import no_validation
 from torchmc._priors.from_scipy import family_of, from_scipy, is_scipy
 from torchmc._priors.operand import as_operand, beside
 from torchmc._priors.scipy_family import ScipyFamily, with_tensors
 from torchmc._priors.stacked import Stacked
-from torchmc._supports import bijection_onto, unwrapped
-from torchmc._validity import no_validation
 
 _HOW = (
     "It gets one argument, a dict of the other parameters, as in "

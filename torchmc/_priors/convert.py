@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution, Uniform
 
-from torchmc._checks import warn_caller
-from torchmc._distributions import integer_parameters
+from torchmc._core.checks import warn_caller
+from torchmc._core.distributions import integer_parameters
+from torchmc._core.supports import support_of, unwrapped
 from torchmc._priors.conditional import Conditional, is_function
 from torchmc._priors.from_scipy import FromScipy, family_of, from_scipy, is_scipy
 from torchmc._priors.stacked import Stacked
 from torchmc._priors.unit_cube import UnitCube
-from torchmc._supports import support_of, unwrapped
 
 _FORMS = "pass a distribution of torch or SciPy, a list of scalar ones, or a dict of those by name"
 

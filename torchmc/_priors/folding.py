@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchmc._core.supports import unwrapped, within
 from torchmc._priors.periodic import Period, wrap
-from torchmc._supports import unwrapped, within
 
 # Draws are taken from this many turns, so that their density is a finite sum.
 _TURNS = (-1.0, 0.0, 1.0)

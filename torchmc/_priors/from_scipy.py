@@ -9,7 +9,7 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc._priors.elementwise import Elementwise, between, with_derivatives
 from torchmc._priors.families import FAMILIES
 

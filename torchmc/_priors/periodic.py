@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.supports import base_constraint, is_angle, unwrapped
 from torchmc._priors.elementwise import Elementwise
-from torchmc._supports import base_constraint, is_angle, unwrapped
 
 # The two ends, as float64 CPU tensors of the parameter's shape; NaN in entries that have none.
 Period = tuple[Tensor, Tensor]

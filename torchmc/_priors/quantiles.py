@@ -8,8 +8,8 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution
 
+from torchmc._core.supports import unwrapped
 from torchmc._priors.elementwise import with_derivatives
-from torchmc._supports import unwrapped
 
 
 def cdf(prior: Distribution, value: Tensor) -> Tensor:

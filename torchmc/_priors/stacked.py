@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.transforms import identity_transform
 
-from torchmc._distributions import tensors_of
+from torchmc._core.distributions import tensors_of
+from torchmc._core.supports import bijection_onto, support_of, within
 from torchmc._priors.elementwise import Elementwise
 from torchmc._priors.periodic import Period, period_of
 from torchmc._priors.quantiles import cdf, icdf
-from torchmc._supports import bijection_onto, support_of, within
 
 
 class _Columns:

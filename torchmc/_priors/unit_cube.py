@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchmc._checks import as_float_tensor, check_int
+from torchmc._core.checks import as_float_tensor, check_int
 
 _BISECTIONS = 60
 _PROBES = 64

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.sampler import Sampler
 from torchmc._mcmc.start import start_at
-from torchmc._precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior, coarse_priors
 from torchmc._pyro.density import PointDensity
 from torchmc._pyro.survey import Start
 from torchmc._pyro.walk import QuickWalk
 from torchmc._results.border import border_warnings
-from torchmc._space import by_name
-from torchmc._state import State
+from torchmc._spaces.precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior, coarse_priors
+from torchmc._spaces.space import by_name
 from torchmc._targets.costly import CostlyTarget
 
 _START_TRIES = 100

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
+from torchmc._core.state import State
 from torchmc._pyro.space import ModelSpace
-from torchmc._state import State
 from torchmc._targets.density import Density
 
 

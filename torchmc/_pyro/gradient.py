@@ -5,8 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import seeded
 from torchmc._pyro.space import ModelSpace
-from torchmc._rng import seeded
 
 
 class HasGradient:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 from torch.distributions.transforms import identity_transform
 
+from torchmc._core.rng import own_stream
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.health import diagnose_sampler
 from torchmc._mcmc.sampler import bind_kernel
@@ -29,7 +30,6 @@ from torchmc._pyro.target import PyroTarget
 from torchmc._pyro.target_chain import TargetChain, fixed_maps, space_of
 from torchmc._pyro.workers import GivenStarts, Params, chain_index, separate_stream
 from torchmc._results.warning import SamplingWarning
-from torchmc._rng import own_stream
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
-from torchmc._checks import unmasked
-from torchmc._distributions import integer_parameters, map_tensors
+from torchmc._core.checks import unmasked
+from torchmc._core.distributions import integer_parameters, map_tensors
 from torchmc._pyro.enumeration import Enumerate, sum_out
 from torchmc._pyro.sites import (
     Latent,

@@ -14,9 +14,9 @@ from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import identity_transform
 
+from torchmc._core.supports import base_constraint, is_angle
+from torchmc._core.validity import beyond_bounds, invalid_parameters, rule_out
 from torchmc._priors import Period
-from torchmc._supports import base_constraint, is_angle
-from torchmc._validity import beyond_bounds, invalid_parameters, rule_out
 
 # Pyro's messages are typed as dicts whose every entry is optional.
 Message = Any

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.overrides import TorchFunctionMode
 
-from torchmc._distributions import tensors_of
+from torchmc._core.distributions import tensors_of
+from torchmc._core.rng import own_stream, seeded
+from torchmc._core.supports import NoFixedMap, base_constraint
 from torchmc._pyro.audit import check_enumeration
 from torchmc._pyro.run import Choose, Run, replay
 from torchmc._pyro.sites import Message, parameters_of
 from torchmc._pyro.survey import Start, Survey, check_inside, find_moving
-from torchmc._rng import own_stream, seeded
-from torchmc._space import Site, Space, Values, by_name
-from torchmc._supports import NoFixedMap, base_constraint
+from torchmc._spaces.space import Site, Space, Values, by_name
 
 # The distribution of each site, and its map from unconstrained space, in the model's order.
 Laws = dict[str, tuple[Distribution, Transform]]

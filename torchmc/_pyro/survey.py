@@ -11,8 +11,10 @@ from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from torchmc._checks import as_float_tensor
-from torchmc._distributions import integer_parameters, map_tensors, tensors_of
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.distributions import integer_parameters, map_tensors, tensors_of
+from torchmc._core.supports import is_plain_transformed
+from torchmc._core.validity import beyond_bounds, bounded_parameters, invalid_parameters
 from torchmc._priors import Turned, check_parameters, moved_inside, off_the_seam, period_of
 from torchmc._pyro.run import Layout, Run
 from torchmc._pyro.sites import (
@@ -27,9 +29,7 @@ from torchmc._pyro.sites import (
     unwrap,
 )
 from torchmc._pyro.watch import Watch
-from torchmc._supports import is_plain_transformed
 from torchmc._targets.observed import fingerprint
-from torchmc._validity import beyond_bounds, bounded_parameters, invalid_parameters
 
 
 @dataclass(frozen=True)

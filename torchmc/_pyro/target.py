@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._distributions import map_tensors
+from torchmc._core.distributions import map_tensors
+from torchmc._core.rng import seeded
 from torchmc._pyro.gradient import HasGradient
 from torchmc._pyro.space import ModelSpace
 from torchmc._pyro.survey import Start
-from torchmc._rng import seeded
-from torchmc._space import Space
+from torchmc._spaces.space import Space
 from torchmc._targets.target import Target, Terms
 
 

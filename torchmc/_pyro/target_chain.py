@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.state import State
+from torchmc._core.supports import NoFixedMap
 from torchmc._mcmc.start import start_at, start_from_prior
 from torchmc._pyro.chain import Chain
 from torchmc._pyro.survey import Start
-from torchmc._space import UNNAMED, Space, by_name
-from torchmc._state import State
-from torchmc._supports import NoFixedMap
+from torchmc._spaces.space import UNNAMED, Space, by_name
 from torchmc._targets.target import Target
 
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Info, State, take
 from torchmc._kernels.base import Phase
 from torchmc._kernels.random_walk import RandomWalk
 from torchmc._kernels.walk import WalkAdapter
 from torchmc._mcmc.sampler import Sampler
 from torchmc._pyro.density import PointDensity
-from torchmc._state import Info, State, take
 
 _BULK_NUMBERS = 2**14
 _MAX_BLOCK = 24

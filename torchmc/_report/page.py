@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torchmc._core.wording import duration, printable
 from torchmc._diagnosis import Diagnosis, diagnose
 from torchmc._diagnosis.diagnosis import PARTLY
 from torchmc._diagnosis.series import BAND, Series, worst_of
@@ -14,7 +15,6 @@ from torchmc._results.accuracy import accuracy
 from torchmc._results.tables import word_columns
 from torchmc._storage.files import PathLike, as_path
 from torchmc._storage.heartbeat import FINISHED, Standing
-from torchmc._wording import duration, printable
 
 # A table shows so many rows, with more behind a click, up to the second number.
 _SHOWN_ROWS, _MOST_ROWS = 12, 2000

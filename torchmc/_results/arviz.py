@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchmc._results.summary import distinct
-from torchmc._space import Values, by_name
+from torchmc._spaces.space import Values, by_name
 
 
 def to_arviz(

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import seeded
+from torchmc._core.weights import effective_size, evenly_spaced
 from torchmc._evaluations.call import describe
 from torchmc._learn.covariance import cholesky_or
-from torchmc._rng import seeded
-from torchmc._space import Values, by_name
+from torchmc._spaces.space import Values, by_name
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator, is_random
 from torchmc._targets.target import Target
-from torchmc._weights import effective_size, evenly_spaced
 
 _NUM_DRAWS = 1000
 # A draw's neighbourhood is the ball round it that holds this share of the draws.

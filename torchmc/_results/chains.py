@@ -21,7 +21,7 @@ from torchmc._results.summary import (
     weighted_columns,
     weighted_mean,
 )
-from torchmc._space import UNNAMED, Values, by_name
+from torchmc._spaces.space import UNNAMED, Values, by_name
 from torchmc._storage.files import PathLike, save_file
 from torchmc._storage.journal import Rows
 from torchmc._targets.density import SIGN

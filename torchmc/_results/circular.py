@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmc._priors import Period, wrap
 from torchmc._results.summary import flatten, weighted_mean
-from torchmc._space import UNNAMED, Values, by_name
+from torchmc._spaces.space import UNNAMED, Values, by_name
 
 Periods = Mapping[str, Period]
 

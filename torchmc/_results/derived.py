@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import DERIVED
 from torchmc._evaluations.table import unused
-from torchmc._space import Values, by_name
-from torchmc._state import DERIVED
+from torchmc._spaces.space import Values, by_name
 
 
 def derived_in(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:

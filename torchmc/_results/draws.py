@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc._results.chains import Chains
-from torchmc._space import Values, by_name
+from torchmc._spaces.space import Values, by_name
 
 
 def read_weighted(draws: Any, log_weights: Any = None) -> tuple[Values, Tensor]:

@@ -7,17 +7,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int
+from torchmc._core.checks import check_int
+from torchmc._core.rng import seeded
+from torchmc._core.state import State
+from torchmc._core.weights import merge_copies, systematic
 from torchmc._kernels.base import Kernel
 from torchmc._results.arviz import to_arviz
 from torchmc._results.circular import circular_mean, mean_column, unroll
 from torchmc._results.derived import beside, cost, count_failed, count_lost, derived_in, doubts_in
 from torchmc._results.summary import Summary, flatten, printable, weighted_columns, weighted_mean
-from torchmc._rng import seeded
-from torchmc._space import Space, Values, by_name
-from torchmc._state import State
+from torchmc._spaces.space import Space, Values, by_name
 from torchmc._storage.files import PathLike, save_file
-from torchmc._weights import merge_copies, systematic
 from torchmc.surrogates._emulators.outputs import Codec
 
 KIND = "particles"

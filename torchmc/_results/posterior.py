@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmc._kernels.base import Kernel
 from torchmc._results.derived import cost
 from torchmc._results.particles import Particles
-from torchmc._space import Values
+from torchmc._spaces.space import Values
 
 KIND = "posterior"
 

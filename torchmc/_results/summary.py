@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.wording import printable
 from torchmc._results.tables import as_html, as_text
-from torchmc._space import Values, by_name
-from torchmc._wording import printable
+from torchmc._spaces.space import Values, by_name
 
 QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 _MAX_ROWS = 60

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from torchmc._wording import printable
+from torchmc._core.wording import printable
 
 # A line of text, or a table's cells by row. A table has its heads in its first row and column.
 Block = str | list[list[str]]

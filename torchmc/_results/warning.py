@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior
+from torchmc._core.weights import evenly_spaced
 from torchmc._results.border import border_warnings, has_unplaced_nan
-from torchmc._space import Space, by_name
+from torchmc._spaces.precision import FEWEST_POINTS, NUM_DRAWS, coarse_posterior
+from torchmc._spaces.space import Space, by_name
 from torchmc._targets.density import Density
-from torchmc._weights import evenly_spaced
 
 _MAX_ROUNDING = 0.1
 

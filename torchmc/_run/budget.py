@@ -3,7 +3,7 @@
 import math
 import time
 
-from torchmc._checks import check_int, check_positive
+from torchmc._core.checks import check_int, check_positive
 
 
 class Budget:

@@ -9,11 +9,10 @@ from typing import Any, Self
 
 import torch
 
+from torchmc._core.rng import check_seed, get_rng_state, seeded, set_rng_state
 from torchmc._diagnosis.criticism import criticise
 from torchmc._evaluations.spare import OutOfTime
-from torchmc._precision import coarse_priors
 from torchmc._results.warning import SamplingWarning, bordering_failures, coarse_result
-from torchmc._rng import check_seed, get_rng_state, seeded, set_rng_state
 from torchmc._run.budget import Budget
 from torchmc._run.interrupts import saving_on_error
 from torchmc._run.job import Job, Result
@@ -21,6 +20,7 @@ from torchmc._run.old_priors import strengthened
 from torchmc._run.progress import progress_bar
 from torchmc._run.recheck import check_same_data
 from torchmc._run.watch import Watch
+from torchmc._spaces.precision import coarse_priors
 from torchmc._storage.checkpoint import Checkpoint, open_checkpoint
 from torchmc._storage.files import PathLike
 from torchmc._storage.heartbeat import FAILED, FINISHED, OUT_OF_TIME, beating

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from torchmc._cube_space import CubeSpace
 from torchmc._results.chains import SAMPLES
 from torchmc._run.records import (
     another_prior,
@@ -19,7 +18,8 @@ from torchmc._run.records import (
     flat_values,
     prior_fingerprint,
 )
-from torchmc._space import Space
+from torchmc._spaces.cube import CubeSpace
+from torchmc._spaces.space import Space
 
 _MOST_ROWS = 256
 # In nats, for a log prior that has been through the values and back.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import DERIVED, State, map_state, take
 from torchmc._evaluations.changes import Again, Reading, choose, num_repeats
 from torchmc._run.records import pack_tally, restore_tally
-from torchmc._state import DERIVED, State, map_state, take
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.observed import difference

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._rng import aside
-from torchmc._space import Space, by_name
-from torchmc._state import State, map_state
+from torchmc._core.rng import aside
+from torchmc._core.state import State, map_state
+from torchmc._spaces.space import Space, by_name
 from torchmc._targets.density import Density
 
 # A prior is recognised at this many of its draws, or at fewer if that is too many numbers.

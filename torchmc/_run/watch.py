@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.wording import outlook
 from torchmc._diagnosis.widths import has_free_prior, prior_record
 from torchmc._evaluations.call import describe
 from torchmc._run.budget import Budget
@@ -21,7 +22,6 @@ from torchmc._run.job import Job
 from torchmc._run.progress import Status
 from torchmc._storage.heartbeat import RUNNING, Standing, this_process
 from torchmc._targets.costly import CostlyTarget
-from torchmc._wording import outlook
 
 _DRIVERS = {"chains": "sample", "posterior": "infer"}
 # A look at a job may wait for a device, so the steps of a torch target get one only so often.

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State
+from torchmc._core.weights import effective_size
 from torchmc._kernels.base import Kernel
 from torchmc._results.particles import KIND, Particles
 from torchmc._run import Loop
 from torchmc._smc.run import Run
 from torchmc._smc.start import check_weights, prior_space
-from torchmc._space import Values
-from torchmc._state import State
+from torchmc._spaces.space import Values
 from torchmc._storage.files import PathLike
 from torchmc._targets.density import Density
 from torchmc._targets.particle_filter import Filtered, ParticleFilter
 from torchmc._targets.target import Target
-from torchmc._weights import effective_size
 
 _STATES = "filter_states"
 # The standard deviation of the log likelihood at which the filters grow.

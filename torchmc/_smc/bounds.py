@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from torchmc._space import Space
-from torchmc._state import State
+from torchmc._core.state import State
+from torchmc._spaces.space import Space
 
 _NOTICEABLE = 0.01
 # Fewer equal draws than this may be chance.

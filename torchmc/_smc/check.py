@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import effective_size
 from torchmc._engine.check import Candidates, Check
 from torchmc._smc.evidence import Estimate
-from torchmc._weights import effective_size
 
 # The check gives the evidence if the pilot forecasts this effective size for its weights.
 _ENOUGH = 80

@@ -7,14 +7,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, State
+from torchmc._core.stateful import Stateful, keys
 from torchmc._engine.mixture import Mixture, blend
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._smc.check import earns_trust
 from torchmc._smc.evidence import Estimate
 from torchmc._smc.mixture_move import MixtureAdapter, MixtureMove
-from torchmc._space import Space
-from torchmc._state import Evaluate, State
-from torchmc._stateful import Stateful, keys
+from torchmc._spaces.space import Space
 
 # Beyond this no mixture that the particles can fit gives weights of any use.
 _MOST_DIM = 200

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._weights import log_mean_exp
+from torchmc._core.weights import log_mean_exp
 
 _FEWEST_FAMILIES = 15
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.threads import one_thread
+from torchmc._core.weights import merge_copies, systematic
 from torchmc._engine.mixture import Mixture, blend, fit_mixture, gaussians
-from torchmc._threads import one_thread
-from torchmc._weights import merge_copies, systematic
 
 # More points than this, or than 100 for each dimension, slow a fit more than they improve it.
 _MOST_POINTS = 2000

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchmc._core.state import State, map_state
+from torchmc._core.weights import effective_size, flatten_to_size
 from torchmc._kernels.constrained import Unconstrained
 from torchmc._run.records import pack_state, unpack_state
 from torchmc._smc.fitting import make_cloud
 from torchmc._smc.gradient_proposals import Field, Outline, hamiltonian_draws, langevin_draws
 from torchmc._smc.start import MOST_BATCHES, check_weights, draw_prior
-from torchmc._state import State, map_state
 from torchmc._targets.density import Density
-from torchmc._weights import effective_size, flatten_to_size
 from torchmc.surrogates import Surrogate
 
 _MOST_GENERATIONS = 40

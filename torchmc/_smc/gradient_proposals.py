@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.linalg import try_cholesky
+from torchmc._core.weights import log_mean_exp
 from torchmc._engine.mixture import Mixture
-from torchmc._linalg import try_cholesky
 from torchmc._smc.fitting import Cloud, choose_mixture, make_cloud, round_fit, widths_of
-from torchmc._weights import log_mean_exp
 
 # From positions `[N, D]` to the gradient of the log density there, in float64.
 Field = Callable[[Tensor], Tensor]

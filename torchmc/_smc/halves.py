@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from torchmc._core.state import Evaluate, Info, State, map_state
+from torchmc._core.stateful import keys
 from torchmc._kernels.base import Adapter, Kernel
-from torchmc._state import Evaluate, Info, State, map_state
-from torchmc._stateful import keys
 
 
 def halves_of(state: State) -> list[State]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 
-from torchmc._checks import check_choice, check_int, check_memory
-from torchmc._distributions import cast_distribution, tensors_of
+from torchmc._core.checks import check_choice, check_int, check_memory
+from torchmc._core.distributions import cast_distribution, tensors_of
+from torchmc._core.weights import pareto_k
 from torchmc._kernels.constrained import Unconstrained, conform
 from torchmc._priors import as_proposal
 from torchmc._results.particles import KIND, Particles, make_result
@@ -21,13 +22,12 @@ from torchmc._run.records import check_same_prior, pack_tally, prior_fingerprint
 from torchmc._smc.check import weigh
 from torchmc._smc.generations import Generations
 from torchmc._smc.start import prior_space
-from torchmc._space import UNNAMED, Prior, Space
+from torchmc._spaces.space import UNNAMED, Prior, Space
 from torchmc._storage.files import PathLike
 from torchmc._storage.identity import identify
 from torchmc._storage.options import describe
 from torchmc._targets.density import Density
 from torchmc._targets.target import NoPriorError, Target, as_target
-from torchmc._weights import pareto_k
 from torchmc.surrogates import Surrogate, ValueRegression
 
 # Draws to a step. A model with no gradient is likely to be slow, and is saved more often.

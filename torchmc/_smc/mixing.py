@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from torchmc._state import State
+from torchmc._core.state import State
 
 
 class MixingGauge:

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, Info, State
+from torchmc._core.stateful import Stateful, keys
 from torchmc._engine.mixture import Mixture, blend
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._smc.fitting import Cloud, choose_mixture, covering, make_cloud, round_fit, widths_of
 from torchmc._smc.rows import as_rows, log_density
-from torchmc._state import Evaluate, Info, State
-from torchmc._stateful import Stateful, keys
 
 # A fit sees the particles after each of this many moves, or more if that gives too few points.
 _SNAPSHOTS, _SNAPSHOT_POINTS = 6, 4000

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State, shift_ratio, take
+from torchmc._core.stateful import Stateful, keys
+from torchmc._core.weights import effective_size, merge_copies, systematic
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.metropolis import Move, metropolis
 from torchmc._learn.noise import NoiseGauge
@@ -19,10 +22,7 @@ from torchmc._smc.halves import halves_of
 from torchmc._smc.mixing import MixingGauge
 from torchmc._smc.moves import bind_move
 from torchmc._smc.search import ModeSearch
-from torchmc._state import State, shift_ratio, take
-from torchmc._stateful import Stateful, keys
 from torchmc._targets.density import Density
-from torchmc._weights import effective_size, merge_copies, systematic
 
 _NOISE_PROBES = 32
 _MUCH_NOISE = 2.0

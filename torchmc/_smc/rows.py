@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchmc._core.state import State
 from torchmc._mcmc.seams import turned_state
-from torchmc._state import State
 
 
 def as_rows(state: State) -> Tensor:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_fraction, check_int, check_memory
+from torchmc._core.checks import check_fraction, check_int, check_memory
+from torchmc._core.state import State, map_state, take
+from torchmc._core.stateful import restore, save
+from torchmc._core.weights import log_mean_exp
 from torchmc._kernels.base import Kernel
 from torchmc._results.particles import KIND, Particles, make_result
 from torchmc._results.warning import nan_warnings, rounding_warnings
@@ -24,12 +27,9 @@ from torchmc._run.records import (
 from torchmc._smc.bounds import bound_warnings, rounded_share
 from torchmc._smc.population import Population
 from torchmc._smc.start import MOST_BATCHES, check_weights, draw_prior
-from torchmc._state import State, map_state, take
-from torchmc._stateful import restore, save
 from torchmc._storage.files import snapshot
 from torchmc._storage.identity import identify
 from torchmc._targets.density import Density
-from torchmc._weights import log_mean_exp
 
 FEWEST_PARTICLES = 10
 # The correlation with the start of a stage at which its moves stop.

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import aside
+from torchmc._core.state import State
+from torchmc._core.threads import one_thread
 from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.mixture import Mixture, gaussians
 from torchmc._engine.model import Model, model_of
 from torchmc._engine.optimiser import Asking
 from torchmc._engine.search import CALLS_PER_START, Search
-from torchmc._rng import aside
 from torchmc._smc.rows import as_rows, log_density, turned_rows
-from torchmc._state import State
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target
-from torchmc._threads import one_thread
 
 # Beyond this, local optimisations by differences cost more than the particles do.
 _MOST_DIM = 64

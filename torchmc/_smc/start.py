@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from torchmc._space import Space
-from torchmc._state import State
+from torchmc._core.state import State
+from torchmc._spaces.space import Space
 from torchmc._targets.density import Density
 from torchmc._targets.roulette import SignedTarget
 from torchmc._targets.target import NoPriorError, Target

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_positive
+from torchmc._core.checks import check_positive
+from torchmc._core.state import State
+from torchmc._core.weights import flatten_to_size
 from torchmc._kernels.base import Kernel
 from torchmc._learn.recall import recall
 from torchmc._results.particles import KIND, Particles
@@ -20,12 +22,10 @@ from torchmc._smc.moves import bind_move
 from torchmc._smc.rows import as_rows
 from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import MOST_BATCHES, prior_space
-from torchmc._state import State
 from torchmc._storage.files import PathLike
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.target import as_target
-from torchmc._weights import flatten_to_size
 
 _MOST_MOVES = 500
 # Of a budget, the most that goes to draws from the prior and to the search for modes, and the least

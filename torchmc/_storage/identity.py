@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchmc._space import Space
+from torchmc._spaces.space import Space
 from torchmc._storage.options import describe
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from torchmc._stateful import Stateful
+from torchmc._core.stateful import Stateful
 
 _MOST_LISTED = 32
 

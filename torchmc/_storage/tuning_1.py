@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchmc._stateful import bare, keys
+from torchmc._core.stateful import bare, keys
 
 _OF_LEARNER = keys("evaluated visited level calm settled spread last_fit next_fit exact")
 

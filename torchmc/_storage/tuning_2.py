@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._stateful import keys
+from torchmc._core.stateful import keys
 
 _OF_KERNEL = keys("shear jumps mass_root leap reach num_leaps num_segments")
 _OF_REGRESSION = keys(

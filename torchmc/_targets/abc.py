@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmc._checks import as_float_tensor, check_int, unmasked
+from torchmc._core.checks import as_float_tensor, check_int, unmasked
+from torchmc._core.labels import labels_of, reordered
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.call import errors_mean, kind_of
-from torchmc._labels import labels_of, reordered
-from torchmc._space import Prior, Values
+from torchmc._spaces.space import Prior, Values
 from torchmc._storage.files import PathLike
 from torchmc._targets.blackbox import BlackBox
 from torchmc._targets.costly import takes_rng

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.evaluation import LOST, Evaluation
-from torchmc._space import Prior, Values, by_name
+from torchmc._spaces.space import Prior, Values, by_name
 from torchmc._storage.files import PathLike
 from torchmc._targets.costly import CostlyTarget
 

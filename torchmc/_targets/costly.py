@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_positive
+from torchmc._core.checks import check_positive
+from torchmc._core.rng import borrowed_host_streams, own_stream
+from torchmc._core.state import DERIVED
+from torchmc._core.threads import threads_for
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.call import call
 from torchmc._evaluations.calls import Calls
@@ -25,12 +28,9 @@ from torchmc._evaluations.run_archive import RunArchive
 from torchmc._evaluations.spare import OutOfTime
 from torchmc._evaluations.worker_calls import WorkerCalls
 from torchmc._evaluations.workers import Workers
-from torchmc._rng import borrowed_host_streams, own_stream
-from torchmc._space import UNNAMED, Prior, Space, Values, by_name
-from torchmc._state import DERIVED
+from torchmc._spaces.space import UNNAMED, Prior, Space, Values, by_name
 from torchmc._storage.files import PathLike
 from torchmc._targets.target import Target
-from torchmc._threads import threads_for
 
 _CPU = torch.device("cpu")
 

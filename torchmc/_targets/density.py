@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions.transforms import identity_transform
 
-from torchmc._rng import own_stream
-from torchmc._space import Space
-from torchmc._state import LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
-from torchmc._stateful import Stateful
+from torchmc._core.rng import own_stream
+from torchmc._core.state import LIKELIHOOD_GRAD, PRIOR_GRAD, Evaluate, State
+from torchmc._core.stateful import Stateful
+from torchmc._spaces.space import Space
 from torchmc._targets.crosstalk import Reductions, check_repeated
 from torchmc._targets.randomness import first_terms
 from torchmc._targets.target import Target, Terms

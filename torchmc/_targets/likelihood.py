@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from torchmc._distributions import tensors_of
+from torchmc._core.distributions import tensors_of
+from torchmc._core.labels import Labels, labels_of
+from torchmc._core.validity import compact, no_validation
 from torchmc._evaluations.layout import BARE, Layout, numbers
-from torchmc._labels import Labels, labels_of
 from torchmc._targets.pairing import Place, called, pair_off
-from torchmc._validity import compact, no_validation
 
 # With no likelihood, the law of every number has to be learned.
 MAX_DATA = 2000

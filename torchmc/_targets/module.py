@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 from torch.func import functional_call
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc._priors import as_proposal
-from torchmc._space import Prior, sum_rows
+from torchmc._spaces.space import Prior, sum_rows
 from torchmc._targets.target import Target
 
 _PREDICTIONS_AT_ONCE = 256

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from torchmc._core.labels import Labels, are_comparable, check_meant, mismatch, order_of
 from torchmc._evaluations.layout import BARE
-from torchmc._labels import Labels, are_comparable, check_meant, mismatch, order_of
 
 # The name of an array, and one of its axes.
 Place = tuple[str, int]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from torchmc._checks import as_float_tensor, check_int, check_memory
-from torchmc._space import UNNAMED, Prior, Values, by_name
+from torchmc._core.checks import as_float_tensor, check_int, check_memory
+from torchmc._core.validity import checked_log_prob, compact, invalid_parameters, no_validation
+from torchmc._core.weights import systematic
+from torchmc._spaces.space import UNNAMED, Prior, Values, by_name
 from torchmc._targets.observed import fingerprint
 from torchmc._targets.target import Target
-from torchmc._validity import checked_log_prob, compact, invalid_parameters, no_validation
-from torchmc._weights import systematic
 
 # Parameters are filtered in groups of about this many particles, which stay in the CPU's cache.
 _GROUP_PARTICLES = 2**16

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.rng import generators
 from torchmc._evaluations.audit import MOST_TRIES, RandomModelError
 from torchmc._evaluations.changes import HARMLESS, RELATIVE_TOLERANCE, Reading, difference
-from torchmc._rng import generators
-from torchmc._space import Space
+from torchmc._spaces.space import Space
 from torchmc._targets.target import Target, Terms
 
 # The search for generators looks at so many objects, and at so many parts of each.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, check_fraction, check_int
-from torchmc._space import Prior, Space, Values
-from torchmc._state import where_rows
+from torchmc._core.checks import as_float_tensor, check_fraction, check_int
+from torchmc._core.state import where_rows
+from torchmc._spaces.space import Prior, Space, Values
 from torchmc._targets.density import SIGN
 from torchmc._targets.target import Target
 

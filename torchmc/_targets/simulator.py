@@ -16,7 +16,7 @@ from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.evaluation import Evaluation
 from torchmc._evaluations.layout import BARE, Layout
 from torchmc._evaluations.output_labels import stored_labels
-from torchmc._space import UNNAMED, Prior, Values, by_name
+from torchmc._spaces.space import UNNAMED, Prior, Values, by_name
 from torchmc._storage.files import PathLike
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.in_torch import Autograd, InTorch, check_form

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from torchmc._checks import as_float_tensor
-from torchmc._conditional_space import ConditionalSpace
-from torchmc._cube_space import CubeSpace
-from torchmc._distributions import map_tensors, tensors_of
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.distributions import map_tensors, tensors_of
+from torchmc._core.state import where_rows
 from torchmc._evaluations.changes import Again, Change, Reading, first_change
 from torchmc._priors import UnitCube, as_prior, is_conditional, is_prior
-from torchmc._space import UNNAMED, Prior, Space, Values, by_name
-from torchmc._state import where_rows
+from torchmc._spaces.conditional import ConditionalSpace
+from torchmc._spaces.cube import CubeSpace
+from torchmc._spaces.space import UNNAMED, Prior, Space, Values, by_name
 
 _UNSET = torch.bfloat16
 

@@ -7,8 +7,8 @@ import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
-from torchmc._checks import check_choice, check_int, check_memory
-from torchmc._rng import seeded
+from torchmc._core.checks import check_choice, check_int, check_memory
+from torchmc._core.rng import seeded
 from torchmc._targets.observed import fingerprint
 from torchmc._targets.target import Target
 from torchmc.gp._approximations import APPROXIMATIONS, expectation_propagation

@@ -11,7 +11,7 @@ from gpytorch import kernels
 from linear_operator import to_dense
 from torch import Tensor
 
-from torchmc._rng import seeded
+from torchmc._core.rng import seeded
 from torchmc.gp._distance import Distance
 from torchmc.gp._float64 import Float64Module
 from torchmc.gp._priors import hyperparameters, read_priors

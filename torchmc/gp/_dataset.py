@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
-from torchmc._labels import labels_of, reordered
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.labels import labels_of, reordered
 from torchmc.gp._float64 import Float64Module
 
 MAX_POINTS = 10_000

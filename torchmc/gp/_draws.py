@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc._results.draws import read_weighted
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._linalg import cholesky
+from torchmc._core.linalg import cholesky
 
 _LAST_WINDOW_TYPE = 4
 

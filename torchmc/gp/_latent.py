@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 from torchmc.gp._links import Link
 
 # Any precision gives an unbiased estimate, and a positive one can be divided by.

@@ -11,9 +11,9 @@ from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints, transforms
 
-from torchmc._distributions import cast_distribution
-from torchmc._rng import seeded
-from torchmc._supports import base_constraint
+from torchmc._core.distributions import cast_distribution
+from torchmc._core.rng import seeded
+from torchmc._core.supports import base_constraint
 
 # log(length scale ** 2) ~ N(0, variance 5)
 _DEFAULT_LOG_SD = math.sqrt(5) / 2

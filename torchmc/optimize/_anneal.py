@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int, check_positive
+from torchmc._core.checks import check_int, check_positive
+from torchmc._core.rng import seeded
+from torchmc._core.state import State, take
+from torchmc._core.weights import systematic
 from torchmc._kernels.base import Kernel
 from torchmc._mcmc.sampler import bind_kernel
-from torchmc._rng import seeded
-from torchmc._space import Space
-from torchmc._state import State, take
+from torchmc._spaces.space import Space
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, Terms
-from torchmc._weights import systematic
 from torchmc.optimize._cooling import Cooling
 from torchmc.optimize._jumps import Jumps
 from torchmc.optimize._problem import Objective

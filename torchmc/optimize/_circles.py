@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchmc._space import Space
+from torchmc._spaces.space import Space
 from torchmc.optimize._result import Optimum
 
 # A descent that ends beyond this position, a twentieth of a turn from a seam, may be held by it.

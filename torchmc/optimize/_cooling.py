@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchmc._checks import check_choice, check_positive
+from torchmc._core.checks import check_choice, check_positive
 
 # Each runs from `hot` at progress 0 to `cold` at progress 1.
 _CURVES: dict[str, Callable[[float, float, float], float]] = {

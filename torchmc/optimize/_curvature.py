@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc.optimize._listed import Listed
 from torchmc.optimize._minimize import resolve_tolerance
 from torchmc.optimize._problem import Objective, Point, Problem, largest, magnitude

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._box import as_box
-from torchmc._checks import as_float_tensor, unmasked
+from torchmc._core.box import as_box
+from torchmc._core.checks import as_float_tensor, unmasked
 from torchmc._results.draws import read_weighted
-from torchmc._space import by_name
+from torchmc._spaces.space import by_name
 from torchmc.optimize._listed import Listed
 from torchmc.optimize._minimize import minimize
 from torchmc.optimize._problem import Constraints

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchmc._box import CHUNK_SIZE, Box
+from torchmc._core.box import CHUNK_SIZE, Box
 
 # Batching backward passes saves overhead and costs memory: the most points times passes at once.
 _MAX_BATCH = 2**13

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 from torchmc.optimize._merit import Iterate, Merit
 from torchmc.optimize._problem import largest, magnitude
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 from torchmc.optimize._conditions import first_order_errors
 from torchmc.optimize._problem import Point, Problem, Rows, largest, magnitude
 from torchmc.optimize._quadratic import Model, first_guess, local_model, solve_model

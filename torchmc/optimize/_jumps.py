@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, State
 from torchmc._kernels.metropolis import MetropolisHastings, Move
-from torchmc._state import Evaluate, State
 
 
 class Jumps(MetropolisHastings):

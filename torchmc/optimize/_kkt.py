@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc.optimize._conditions import first_order_errors, with_bounds
 from torchmc.optimize._curvature import MAX_CONE_CONSTRAINTS, Curvature, linearize_at, null_space
 from torchmc.optimize._listed import Listed

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_int, check_positive, warn_caller
+from torchmc._core.checks import check_int, check_positive, warn_caller
+from torchmc._core.rng import seeded
 from torchmc._engine.model import Model, model_of, searchable_space
 from torchmc._infer.summit import Summit, find_summit
 from torchmc._mcmc.start import start_at, start_from_prior
-from torchmc._precision import coarse_priors
 from torchmc._results import SamplingWarning
 from torchmc._results.border import mode_warnings
-from torchmc._rng import seeded
 from torchmc._run import Budget
-from torchmc._space import Space
+from torchmc._spaces.precision import coarse_priors
+from torchmc._spaces.space import Space
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target, as_target
 from torchmc.optimize._circles import descend_in

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, check_choice, check_int, check_memory, check_positive
+from torchmc._core.checks import (
+    as_float_tensor,
+    check_choice,
+    check_int,
+    check_memory,
+    check_positive,
+)
 from torchmc.optimize._conditions import is_roughly_feasible
 from torchmc.optimize._methods import METHODS, solve, solve_by_two_routes
 from torchmc.optimize._problem import Constraints, Objective, Problem, largest, refuse_target

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._box import Box, as_box, call_on_points, call_scalar
+from torchmc._core.box import Box, as_box, call_on_points, call_scalar
 from torchmc._targets.target import Target
 from torchmc.optimize._derivatives import Function
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc._box import CHUNK_SIZE, Box, as_box, call_scalar
-from torchmc._checks import check_choice, check_int
-from torchmc._rng import seeded
+from torchmc._core.box import CHUNK_SIZE, Box, as_box, call_scalar
+from torchmc._core.checks import check_choice, check_int
+from torchmc._core.rng import seeded
 from torchmc.optimize._methods import METHODS
 from torchmc.optimize._minimize import minimize
 from torchmc.optimize._problem import Objective, refuse_target

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from torchmc._checks import as_float_tensor
+from torchmc._core.checks import as_float_tensor
 from torchmc._results.chains import Chains
 from torchmc._results.derived import beside
 from torchmc._results.particles import Particles
 from torchmc._results.summary import flatten, printable
-from torchmc._space import UNNAMED, by_name
+from torchmc._spaces.space import UNNAMED, by_name
 from torchmc.plot._axes import BLUE, GREEN, ORANGE, Axes, array, check_draws, check_result, pyplot
 
 _MAX_ENTRIES = 12

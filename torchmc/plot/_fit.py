@@ -8,7 +8,7 @@ import numpy as np
 from torchmc._analysis import Prediction
 from torchmc._diagnosis.series import Series
 from torchmc._results.summary import printable
-from torchmc._space import Values
+from torchmc._spaces.space import Values
 from torchmc.plot._axes import BLUE, GREY, ORANGE, Axes, Figure, array, check_result, pyplot
 
 _MAX_PANELS = 12

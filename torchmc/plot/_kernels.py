@@ -9,12 +9,12 @@ from scipy.interpolate import make_interp_spline
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchmc._checks import as_float_tensor, check_int
+from torchmc._core.checks import as_float_tensor, check_int
+from torchmc._core.linalg import cholesky
+from torchmc._core.rng import seeded
+from torchmc._core.state import State
 from torchmc._kernels import AdaptiveMetropolis, Kameleon, KernelHMC, RandomWalk
-from torchmc._linalg import cholesky
 from torchmc._results.chains import Chains
-from torchmc._rng import seeded
-from torchmc._state import State
 from torchmc.plot._axes import BLUE, GREY, ORANGE, Axes, Dims, array, check_result, one_axes
 from torchmc.plot._plane import Plane, pooled_positions, thinned
 from torchmc.surrogates import Surrogate

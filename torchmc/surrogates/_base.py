@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor
-from torchmc._stateful import Stateful, keys
-from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.stateful import Stateful, keys
+from torchmc._core.threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._component import Component
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_memory
+from torchmc._core.checks import check_memory
 from torchmc.surrogates._cross_validation import Trial, folds
 from torchmc.surrogates._points import Sample, spread
 from torchmc.surrogates._radial import Radial

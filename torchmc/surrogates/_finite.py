@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, check_int
-from torchmc._rng import seeded
-from torchmc._stateful import keys
+from torchmc._core.checks import as_float_tensor, check_int
+from torchmc._core.rng import seeded
+from torchmc._core.stateful import keys
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import torchmc.surrogates._dipoles as dipoles
-from torchmc._checks import check_int, check_memory
-from torchmc._stateful import keys
+from torchmc._core.checks import check_int, check_memory
+from torchmc._core.stateful import keys
 from torchmc.surrogates._cross_validation import Trial, folds
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_choice, check_int, check_memory
-from torchmc._stateful import keys
+from torchmc._core.checks import check_choice, check_int, check_memory
+from torchmc._core.stateful import keys
 from torchmc.surrogates._expansion import Expansion, blocks
 from torchmc.surrogates._points import Sample, spread
 from torchmc.surrogates._radial import Radial, square_distances

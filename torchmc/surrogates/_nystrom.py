@@ -3,8 +3,8 @@
 from torch import Tensor
 
 import torchmc.surrogates._dipoles as dipoles
-from torchmc._checks import check_int
-from torchmc._stateful import keys
+from torchmc._core.checks import check_int
+from torchmc._core.stateful import keys
 from torchmc.surrogates._expansion import Expansion
 from torchmc.surrogates._points import Sample
 from torchmc.surrogates._radial import Radial, square_distances

@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchmc._checks import check_choice, check_positive
-from torchmc._stateful import keys
+from torchmc._core.checks import check_choice, check_positive
+from torchmc._core.stateful import keys
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._cross_validation import NUM_FOLDS, Trial, search
 from torchmc.surrogates._points import Sample, distinct, typical_distances, whitening

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 
 _JITTER = 1e-12
 _TOLERANCE = 1e-6

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc._core.weights import effective_size, flatten_to_size, log_mean_exp, systematic
 from torchmc._engine.annealing import anneal
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.laws.calibration import (
@@ -22,7 +23,6 @@ from torchmc._engine.laws.region import RIM, Region, draw_inside
 from torchmc._engine.mixture import Mixture, blend, fit_mixture
 from torchmc._engine.model import RandomModel
 from torchmc._evaluations.layout import BARE, Layout
-from torchmc._weights import effective_size, flatten_to_size, log_mean_exp, systematic
 
 _BATCH, _MOST_BATCHES, _MOST_REFITS, _PARTING_STEPS = 2000, 25, 6, 6
 # The members share their faults, so an error counts as this many times their spread.

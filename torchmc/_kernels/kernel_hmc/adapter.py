@@ -7,6 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchmc._core.state import Evaluate, Info, State, select, shift_ratio, take, where_rows
+from torchmc._core.stateful import keys
+from torchmc._core.threads import threads_for
 from torchmc._kernels.base import Phase
 from torchmc._kernels.kernel_hmc.choice import HELD
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics
@@ -19,13 +22,10 @@ from torchmc._learn.learner import Learner
 from torchmc._learn.modes import Modes
 from torchmc._learn.recall import recall
 from torchmc._learn.stragglers import regroup
-from torchmc._space import Space
-from torchmc._state import Evaluate, Info, State, select, shift_ratio, take, where_rows
-from torchmc._stateful import keys
+from torchmc._spaces.space import Space
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator
-from torchmc._threads import threads_for
 
 # While learning, this share of the moves see a tempered surrogate: the design for the next fit.
 _HOT_SHARE = 0.45

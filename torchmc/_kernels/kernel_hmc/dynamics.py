@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from torchmc._core.state import Evaluate, Info, State, where_rows
+from torchmc._core.stateful import keys
 from torchmc._kernels.adaptive_metropolis import AdaptiveMetropolis
 from torchmc._kernels.constrained import draw
 from torchmc._kernels.kernel_hmc.choice import choose, log_choice_ratio
@@ -20,8 +22,6 @@ from torchmc._kernels.kernel_hmc.jumps import Jumps, Place, Tempering, pick
 from torchmc._kernels.kernel_hmc.scoreboard import HOT, SHORT, WALK, MixtureInfo
 from torchmc._kernels.metropolis import Move, accept, metropolis
 from torchmc._learn.history import joint_position
-from torchmc._state import Evaluate, Info, State, where_rows
-from torchmc._stateful import keys
 from torchmc._targets.density import is_eager
 from torchmc.surrogates._base import Surrogate, Unmapped
 from torchmc.surrogates._component import Component

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._space import sum_last
-from torchmc._state import where_rows
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import where_rows
+from torchmc._core.stateful import Stateful, keys
+from torchmc._spaces.space import sum_last
 from torchmc.surrogates._component import Component
 
 # The candidates of one jump, and the fewest in each of several modes.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchmc._checks import check_choice, check_int, check_positive
+from torchmc._core.checks import check_choice, check_int, check_positive
 from torchmc._kernels.base import Adapter
 from torchmc._kernels.kernel_hmc.adapter import SurrogateAdapter
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchmc._state import Info
-from torchmc._stateful import Stateful, keys
+from torchmc._core.state import Info
+from torchmc._core.stateful import Stateful, keys
 
 # A random-walk step; a short trajectory; one on a flattened surrogate; an ordinary one.
 WALK, SHORT, HOT, FULL = range(4)

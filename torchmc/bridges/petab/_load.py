@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchmc._checks import check_positive
+from torchmc._core.checks import check_positive
 from torchmc._evaluations.archive import Archive
 from torchmc._storage.files import PathLike
 from torchmc._targets.simulator import Simulator

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 from torchmc.surrogates._emulators.process import (
     INDEPENDENT_OUTPUTS,
     JITTER,

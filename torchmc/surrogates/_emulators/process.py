@@ -8,7 +8,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchmc._linalg import try_cholesky
+from torchmc._core.linalg import try_cholesky
 
 # The fewest and the most rows and steps for tuning the covariance. The cost is cubic in the rows,
 # and the metric has D * D entries. Under half of the rows miss the detail that all would resolve.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc._rng import aside
-from torchmc._space import sum_last
-from torchmc._stateful import Stateful, keys
+from torchmc._core.rng import aside
+from torchmc._core.stateful import Stateful, keys
+from torchmc._spaces.space import sum_last
 from torchmc.surrogates._component import Component
 from torchmc.surrogates._values.candidates import Candidate, Contest
 from torchmc.surrogates._values.cloud import Cloud

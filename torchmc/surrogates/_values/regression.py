@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchmc._checks import check_int, check_memory
-from torchmc._stateful import keys
-from torchmc._threads import PER_THREAD_IN_A_FIT, threads_for
+from torchmc._core.checks import check_int, check_memory
+from torchmc._core.stateful import keys
+from torchmc._core.threads import PER_THREAD_IN_A_FIT, threads_for
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._component import Component
 from torchmc.surrogates._values.cloud import quadratic_size

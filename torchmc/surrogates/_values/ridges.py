@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from torchmc._linalg import cholesky
-from torchmc._space import sum_last
+from torchmc._core.linalg import cholesky
+from torchmc._spaces.space import sum_last
 from torchmc.surrogates._values.cloud import GOOD_ENOUGH, Cloud
 
 # Only half of a Gram matrix is worked out, down to blocks of this size, below which that is slower.

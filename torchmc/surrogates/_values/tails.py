@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful, keys
+from torchmc._core.stateful import Stateful, keys
 
 # This share of the points lie past each end.
 _OUTER = 0.001

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from torchmc._linalg import try_cholesky
-from torchmc._space import sum_last
+from torchmc._core.linalg import try_cholesky
+from torchmc._spaces.space import sum_last
 from torchmc.surrogates._values.cloud import GOOD_ENOUGH, relevance
 from torchmc.surrogates._values.ridges import Ridges, gram
 from torchmc.surrogates._values.transport import Affine, Layers, affine, masks

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad, silu
 
-from torchmc._space import sum_last
-from torchmc._stateful import Stateful, keys
+from torchmc._core.stateful import Stateful, keys
+from torchmc._spaces.space import sum_last
 
 # Far from the points that it was fitted to, a log scale must not grow until it overflows.
 _MOST_LOG_SCALE = 12.0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
-from torchmc._linalg import cholesky
+from torchmc._core.linalg import cholesky
 from torchmc.surrogates._values.cloud import Cloud
 from torchmc.surrogates._values.ridges import gram_root, splines
 

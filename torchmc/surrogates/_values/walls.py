@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchmc._stateful import Stateful, keys
+from torchmc._core.stateful import Stateful, keys
 
 # A wall is a spring that begins this far inside it, in whitened units, and reaches half a nat at
 # the wall. A stiffer one would let fewer trajectories end beyond it, but needs smaller steps.

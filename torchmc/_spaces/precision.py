@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchmc._distributions import cast_distribution, map_tensors, tensors_of
-from torchmc._rng import seeded
-from torchmc._space import Space, sum_rows
-from torchmc._supports import support_of, within
+from torchmc._core.distributions import cast_distribution, map_tensors, tensors_of
+from torchmc._core.rng import seeded
+from torchmc._core.supports import support_of, within
+from torchmc._spaces.space import Space, sum_rows
 
 # How many draws are looked at, and how many different ones it takes to show a spread.
 NUM_DRAWS, FEWEST_POINTS = 500, 20

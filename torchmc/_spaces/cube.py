@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal
 
+from torchmc._core.supports import NoFixedMap
 from torchmc._priors import INSET, Periodic, Turned, UnitCube, as_distribution
-from torchmc._space import UNNAMED, Space, Values
-from torchmc._supports import NoFixedMap
+from torchmc._spaces.space import UNNAMED, Space, Values
 
 # Small for a first difference, and large enough for a difference of differences.
 _STEP = 1e-4

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc._checks import as_float_tensor, unmasked
+from torchmc._core.checks import as_float_tensor, unmasked
 
 # The most points that a user's function sees at once, unless the user says otherwise.
 CHUNK_SIZE = 2**14

@@ -13,10 +13,10 @@ from torch import distributions as dist
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.transforms import identity_transform
 
-from torchmc._checks import as_float_tensor
-from torchmc._distributions import cast_distribution
+from torchmc._core.checks import as_float_tensor
+from torchmc._core.distributions import cast_distribution
+from torchmc._core.supports import Interior, NoFixedMap, bijection_onto, support_of, unwrapped
 from torchmc._priors import Period, Turned, moved_inside, off_the_seam, period_of
-from torchmc._supports import Interior, NoFixedMap, bijection_onto, support_of, unwrapped
 
 Values = Tensor | dict[str, Tensor]
 # A distribution of torch or SciPy, a list of scalar ones, a dict of those and of functions that

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchmc._checks import check_int
+from torchmc._core.checks import check_int
 
 _borrowed = False
 

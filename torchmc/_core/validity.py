@@ -18,8 +18,8 @@ from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from torchmc._distributions import declares_parameters, tensors_of
-from torchmc._supports import base_constraint, is_plain_transformed
+from torchmc._core.distributions import declares_parameters, tensors_of
+from torchmc._core.supports import base_constraint, is_plain_transformed
 
 # Validation has one switch for all threads, and the last to leave `no_validation` sets it back.
 _SWITCH = threading.Lock()

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchmc._distributions import tensors_of
+from torchmc._core.distributions import tensors_of
+from torchmc._core.supports import Interior, NoFixedMap, bijection_onto, support_of
+from torchmc._core.validity import checked_log_prob, invalid_parameters, no_validation
 from torchmc._priors import Conditional, Drawing, PriorError, centre_and_scale
-from torchmc._space import Site, Space, Values, sum_rows
-from torchmc._supports import Interior, NoFixedMap, bijection_onto, support_of
-from torchmc._validity import checked_log_prob, invalid_parameters, no_validation
+from torchmc._spaces.space import Site, Space, Values, sum_rows
 
 # A prior is refused if its function gives no valid distribution at over this share of its draws.
 _MOST_INVALID = 0.01

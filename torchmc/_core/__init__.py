@@ -1,0 +1,1 @@
+"""What every other room builds on: arguments, seeds, chain states, weights and supports."""

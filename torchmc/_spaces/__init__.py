@@ -1,0 +1,1 @@
+"""The map between a prior's named, constrained values and one flat real vector."""
