@@ -18,11 +18,34 @@ def model(size, calls):
     return mc.Simulator(simulate, lambda o, _: Normal(o["seen"], 1.0), stats.norm(), data=0.5)
 
 
-@pytest.mark.parametrize("driver", [mc.infer, mc.sample, mc.smc])
-def test_too_many_outputs_are_refused_at_the_first_call(driver):
-    with pytest.raises(ValueError, match=r"100,001 numbers .* at most 100,000"):
-        quietly(driver, model(100_001, calls := []))
+@pytest.mark.parametrize(
+    ("driver", "most"), [(mc.infer, 2_000_000), (mc.sample, 100_000), (mc.smc, 100_000)]
+)
+def test_too_many_outputs_are_refused_at_the_first_call(driver, most):
+    with pytest.raises(ValueError, match=rf"{most + 1:,} numbers .* at most {most:,}"):
+        quietly(driver, model(most + 1, calls := []))
     assert len(calls) == 1
+
+
+def test_of_very_many_outputs_the_likelihood_is_learned(tmp_path):
+    def simulate(p):
+        sizes.append(len(x := p["x"]))
+        return {"seen": np.where(x < -2, np.nan, x), "field": x[:, None].repeat(100_000, 1)}
+
+    target = mc.Simulator(
+        simulate,
+        lambda outputs, p: Normal(outputs["seen"] + p["offset"], 0.5),
+        {"x": stats.norm(), "offset": stats.norm(0, 0.5)},
+        data=1.5,
+        fast="offset",
+        vectorized=True,
+    )
+    sizes, options = [], {"checkpoint": tmp_path / "run.pt", "unsearched": 1, "resume": True}
+    quietly(mc.infer, target, max_evaluations=40, **options)
+    posterior = quietly(mc.infer, target, **options)
+    assert posterior.converged and sizes[0] < 10 and sum(sizes) == posterior.num_evaluations
+    assert abs(posterior.weights @ (posterior.samples["x"] > 1).double() - 0.5) < posterior.error
+    assert (tmp_path / "run.pt").stat().st_size < 2e7
 
 
 def test_a_prediction_of_many_outputs_has_fewer_draws_or_is_refused():

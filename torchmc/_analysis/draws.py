@@ -42,6 +42,15 @@ def check_result(result: Any) -> None:
         raise ValueError("Some of these draws count negatively; use chains.expectation(fn).")
 
 
+def with_outputs(result: Chains | Particles) -> Chains | Particles:
+    """`result`; or if its outputs were too many to learn, its draws that were evaluated."""
+    kept = result._contents["result"]
+    if kept.get("real") is None:
+        return result
+    own = {**kept["real"], "real": None, "log_likelihood": None, "pareto_k": None}
+    return Particles({"result": kept | own, "resume": result._contents["resume"]})
+
+
 def space_of(model: Target) -> Space:
     """The parameters, without beginning a run as a costly target's own method would."""
     return Target._space(model)

@@ -20,6 +20,7 @@ from torchmc._analysis.draws import (
     space_of,
     spread_rows,
     take,
+    with_outputs,
     wrong_outputs,
 )
 from torchmc._core.checks import check_choice, check_fraction, check_int, check_memory
@@ -140,6 +141,7 @@ def predict(
     """Draw a simulator's outputs and new data from its posterior, with no further simulation.
 
     The outputs are real, but for a `Posterior` that is not `exact`: then they are its surrogate's.
+    Past 100,000 outputs, they are those of its evaluated draws, from the model's archive.
     To predict where there are no data, let `simulate` return outputs that the likelihood ignores.
 
     With no likelihood the draws are the real runs, resampled to follow the posterior, so some
@@ -175,6 +177,7 @@ def predict(
         count = _NUM_SAMPLES if num_samples is None else check_int("num_samples", num_samples)
         with seeded(seed, space.device):
             return _from_runs(result, model, count)
+    result = with_outputs(result)
     count = min(result.log_prob.numel(), _NUM_SAMPLES, affordable_draws(result, model))
     count = count if num_samples is None else check_int("num_samples", num_samples)
     with seeded(seed, space.device), torch.no_grad():

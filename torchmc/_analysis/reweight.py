@@ -21,6 +21,7 @@ from torchmc._analysis.draws import (
     space_of,
     spread_rows,
     take,
+    with_outputs,
     wrong_outputs,
 )
 from torchmc._analysis.nuisance import Nuisance
@@ -83,6 +84,7 @@ def reweight(
     """
     check_result(result)
     new = _new_target(model, to)
+    result = with_outputs(result) if isinstance(new, Simulator) else result
     old_space, new_space = space_of(model), space_of(new)
     check_parameters(result, old_space, "the model")
     redrawn = _redrawn(model, new)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchmc import diagnostics
-from torchmc._analysis.draws import space_of
+from torchmc._analysis.draws import space_of, with_outputs
 from torchmc._core.rng import aside
 from torchmc._core.wording import printable
 from torchmc._diagnosis.bounds import crossed_bounds
@@ -35,6 +35,7 @@ def criticise(
                 return {**fit_of_runs(result, model), "warnings": []}
             if not is_settled(result):
                 raise CannotCheck("the draws are too rough as yet")
+            result = with_outputs(result)
             messages.append(crossed_bounds(result, model, prior) if prior else None)
             found = check_fit(result, model)
         messages.insert(0, found["misfit"])

@@ -35,13 +35,17 @@ class Evaluated(NamedTuple):
 
     def find(self, points: Tensor, columns: Tensor) -> Tensor:
         """`[n]`, the rows that hold `points` `[n, D]`, which must be there, in these `columns`."""
-        mix = torch.arange(1, len(columns) + 1).to(points).sin()
-        (keys, order), wanted = (self.points[:, columns] @ mix).sort(), points[:, columns] @ mix
-        return order[torch.searchsorted((keys[1:] + keys[:-1]) / 2, wanted)]
+        keys, order = fingerprints(self.points, columns).sort()
+        return order[torch.searchsorted((keys[1:] + keys[:-1]) / 2, fingerprints(points, columns))]
 
     def take(self, rows: Tensor | slice) -> "Evaluated":
         parts: Any = (None if part is None else part[rows] for part in self)
         return Evaluated(*parts)
+
+
+def fingerprints(points: Tensor, columns: Tensor) -> Tensor:
+    """`[N]`, numbers that tell `points` apart by these `columns`, and so can index them."""
+    return points[:, columns] @ torch.arange(1, len(columns) + 1).to(points).sin()
 
 
 def joined(parts: list[Evaluated]) -> Evaluated:

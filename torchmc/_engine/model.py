@@ -192,6 +192,18 @@ class Model(ABC):
         return len(self.slow) <= _MAX_PARAMETERS
 
     @property
+    def may_learn_values(self) -> bool:
+        """Whether it could do with a log likelihood in place of each call's outputs."""
+        return self.dim <= _MAX_PARAMETERS and not is_random(self.simulator)
+
+    def learn_values(self) -> None:
+        """Become a `ValueModel`, as only a first call can show that the outputs are too many."""
+        self.__class__ = ValueModel
+        self.slow, self.fast = torch.arange(self.dim).to(self.slow), self.fast[:0]
+        if self.derivatives:
+            self.derivatives.settle(False)
+
+    @property
     @abstractmethod
     def usual_starts(self) -> int:
         """The draws from the prior that a search makes while it knows of one optimum."""
@@ -315,7 +327,7 @@ class Model(ABC):
 
 
 class ValueModel(Model):
-    """A call gives a log likelihood, or a noisy simulator's outputs, which stand for one."""
+    """A call gives a log likelihood, or outputs that are too noisy or too many to be learned."""
 
     has_outputs = False
 

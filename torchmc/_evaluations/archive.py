@@ -207,7 +207,8 @@ class Archive:
             )
             for e in evaluations
         ]
-        self._database.run_each(_INSERT, rows)
+        outputs = self._layouts.get("outputs")
+        self._database.run_each(_INSERT, rows, 1 + 8 * (outputs.size if outputs else 0))
         for evaluation in evaluations:
             evaluation.jacobian = None
 

@@ -260,13 +260,13 @@ class Calls:
         self._outages.judge(earlier, again)
 
     def _advance(self, wait: bool, deadline: float | None) -> None:
-        """Make the next call, which for a vectorized function is the whole queue."""
+        """Make the next call, which for a vectorized function is as much of the queue as fits."""
         if self._errors or not self._queue:
             return
         reject_on = self._model.args[2]
         # If a batch raises, only calls for single points can tell which of them to reject. For a
         # noisy function that second try would bias the estimate.
-        count = len(self._queue) if self._vectorized else 1
+        count = int(min(len(self._queue), self._reader.largest_batch)) if self._vectorized else 1
         if count > 1 and not (self._reader.noisy and reject_on):
             jobs = [self._queue.popleft() for _ in range(count)]
             if not self._call_together(jobs):

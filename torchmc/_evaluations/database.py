@@ -19,7 +19,7 @@ _APPLICATION_ID = int.from_bytes(b"tmcA")
 # commit walks all the pages that are not yet written out, so more would make long runs quadratic.
 _MEMORY_KIB = 4 * 1024
 # A commit takes longer than a cheap model, and one in memory survives nothing, so rows share it.
-_MOST_WAITING = 256
+_MOST_WAITING, _MOST_WAITING_BYTES = 256, 2**24
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS evaluations (id INTEGER PRIMARY KEY, point BLOB NOT NULL, value "
@@ -112,8 +112,11 @@ class Database:
                 with self._explained():
                     raise
 
-    def run_each(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        """Write `rows`. Without a path, single ones wait for company, or for the next statement."""
+    def run_each(self, statement: str, rows: Sequence[Sequence[Any]], size: int = 1) -> None:
+        """Write `rows` of about `size` bytes each.
+
+        Without a path, single ones wait for company, or for the next statement.
+        """
         with self.held():
             writer = self._writer or self.claim()
             if len(rows) != 1:
@@ -123,7 +126,7 @@ class Database:
                 self.run(statement, rows[0])
             else:
                 self._waiting[statement].append(rows[0])
-                if len(self._waiting[statement]) >= _MOST_WAITING:
+                if len(self._waiting[statement]) >= min(_MOST_WAITING, _MOST_WAITING_BYTES / size):
                     self._catch_up()
 
     def _catch_up(self) -> None:

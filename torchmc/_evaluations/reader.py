@@ -17,8 +17,11 @@ from torchmc._evaluations.layout import BARE, Layout, numbers
 from torchmc._evaluations.output_labels import OutputLabels, stored_labels
 
 _MESSAGE_LENGTH = 4000
-# A fit holds the outputs of some hundreds of calls several times over: gigabytes at this limit.
-MAX_OUTPUTS = 100_000
+# A fit holds the outputs of some hundreds of calls several times over: gigabytes at the first
+# limit. Up to the second, a driver can keep just their log likelihoods, and the archive the rest.
+MOST_HELD, MOST_ARCHIVED = 100_000, 2_000_000
+# The outputs of one vectorized call have about this many numbers at most.
+_BATCH_NUMBERS = 2**24
 
 
 class Reader:
@@ -30,6 +33,7 @@ class Reader:
         objection: Why the run's likelihood cannot use a point's outputs, some of which are not
             finite; None if it ignores those.
         order: If a Jacobian comes with the outputs, the parameters in the order of its columns.
+        most_outputs: Of one call.
     """
 
     def __init__(self, archive: Archive, layout: Layout, *, simulates: bool, noisy: bool) -> None:
@@ -38,6 +42,15 @@ class Reader:
         self.labels = OutputLabels(archive)
         self.order: Layout | None = None
         self.objection: Callable[[Evaluation, Layout, np.ndarray], str | None] = lambda *_: None
+        self.most_outputs = MOST_HELD
+
+    @property
+    def largest_batch(self) -> float:
+        """Of a vectorized call, for a driver that takes more outputs than it could hold."""
+        if self.most_outputs == MOST_HELD:
+            return math.inf
+        known = self.archive._layouts.get("outputs", Layout()).size
+        return _BATCH_NUMBERS // (known or self.most_outputs)
 
     def read(
         self, key: bytes, seed: int | None, outcome: Outcome
@@ -136,9 +149,10 @@ class Reader:
         parts = self._named(given, found.key, wanted)
         if not (size := sum(part.size for part in parts.values())):
             raise ValueError(self._complaint("no numbers", found.key, "at", wanted))
-        if size > MAX_OUTPUTS:
+        if size > self.most_outputs:
             wanted = (
-                f"at most {MAX_OUTPUTS:,}. Return only what the likelihood reads, or bin it; or "
+                f"at most {self.most_outputs:,}. Only infer, with a likelihood and few parameters, "
+                f"takes {MOST_ARCHIVED:,}. Return only what the likelihood reads, or bin it; or "
                 "compute the log likelihood in the model, and use a BlackBox"
             )
             raise ValueError(self._complaint(f"{size:,} numbers", found.key, "at", wanted))

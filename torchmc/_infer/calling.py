@@ -15,6 +15,7 @@ from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.model import Model
 from torchmc._evaluations.evaluation import LOST, Evaluation
 from torchmc._evaluations.layout import Layout
+from torchmc._evaluations.reader import MOST_ARCHIVED, MOST_HELD
 from torchmc._infer.evaluator import Evaluator, Ticket
 from torchmc._targets.costly import CostlyTarget
 
@@ -36,11 +37,18 @@ def open_evaluator(model: Model, budget: int | None, stack: ExitStack) -> Evalua
 
 
 class _Order:
-    """The calls of one ticket: those that have come back, by row, and how many have not."""
+    """The calls of one ticket.
+
+    Attributes:
+        missing: How many have not come back.
+        calls: Those that have, by row.
+        scored: The same for those whose outputs were too many to hold until the last is in.
+    """
 
     def __init__(self, ticket: Ticket, missing: int) -> None:
         self.ticket, self.missing = ticket, missing
         self.calls: dict[int, Evaluation] = {}
+        self.scored: dict[int, Evaluated] = {}
 
 
 class CallingEvaluator(Evaluator):
@@ -58,6 +66,16 @@ class CallingEvaluator(Evaluator):
         self._offset = -self._archive.num_written
         self._audit.max_evaluations, self._audit.pay = limit, self._pay
         stack.callback(setattr, self._audit, "pay", None)
+        if model.simulator and model.may_learn_values:
+            ledger.reader.most_outputs = MOST_ARCHIVED
+            stack.callback(setattr, ledger.reader, "most_outputs", MOST_HELD)
+            self._expect(self._archive._layout("outputs").size)
+
+    def _expect(self, num_outputs: int) -> None:
+        """Of too many outputs, the table keeps the log likelihood, and that is what is learned."""
+        if num_outputs > MOST_HELD and self.model.has_outputs:
+            self.model.learn_values()
+            self._slow = self.model.slow
 
     def _derivatives(self) -> Derivatives | None:
         simulator = self.model.simulator
@@ -108,7 +126,7 @@ class CallingEvaluator(Evaluator):
     def _read(self, start: int) -> Evaluated | None:
         """The archive's rows from `start` on that lie inside the prior and are not in the table."""
         archive, parts = self.target.archive, []
-        size = self.model.dim + archive._layout("outputs").size
+        size = self.model.dim + archive._layout("outputs").size * self.model.has_outputs
         start = max(start, len(archive) - min(_STORED_ROWS, _STORED_NUMBERS // size))
         for columns in archive._chunks(start):
             points = self.model.points_of(columns.points)
@@ -140,7 +158,11 @@ class CallingEvaluator(Evaluator):
         while self._calls.num_pending:
             settled = False
             for (order, row), evaluation in self._calls.collect(timeout=_COLLECT_SECONDS):
-                order.calls[row], order.missing = evaluation, order.missing - 1
+                order.missing -= 1
+                if evaluation.outputs is not None and evaluation.outputs.size > MOST_HELD:
+                    order.scored[row] = self._tabulate(order.ticket.points[[row]], [evaluation])
+                else:
+                    order.calls[row] = evaluation
                 if math.isfinite(evaluation.seconds):
                     self._seconds += evaluation.seconds
                     self._num_timed += 1
@@ -159,13 +181,13 @@ class CallingEvaluator(Evaluator):
         """Answer the ticket if its last call is in. A point outside the prior counts as failed."""
         if order.missing:
             return False
-        ticket, fresh = order.ticket, None
+        ticket, parts = order.ticket, list(order.scored.values())
         wanted = ticket.stored < 0
-        wanted[ticket.skipped] = False
-        rows = wanted.nonzero()[:, 0]
-        if len(rows):
-            fresh = self._tabulate(ticket.points[rows], [order.calls.get(r) for r in rows.tolist()])
-        self._answer(ticket, rows, fresh)
+        wanted[[*ticket.skipped, *order.scored]] = False
+        if rest := wanted.nonzero()[:, 0].tolist():
+            parts.append(self._tabulate(ticket.points[rest], [order.calls.get(r) for r in rest]))
+        rows, places = ticket.stored.new_tensor([*order.scored, *rest]).sort()
+        self._answer(ticket, rows, joined(parts).take(places) if parts else None)
         return True
 
     def _tabulate(self, points: Tensor, calls: list[Evaluation | None]) -> Evaluated:
@@ -175,6 +197,7 @@ class CallingEvaluator(Evaluator):
         ]
         results = np.full((len(calls), np.size(found[0]) if found else 1), math.nan)
         results[list(good)] = np.reshape(found, (len(found), results.shape[1]))
+        self._expect(results.shape[1])
         derived = np.empty((len(calls), 0))
         if any(call.derived for call in good.values()):
             layout = self.target.archive._layout("derived")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchmc._engine.derivatives import Derivatives, Gradients, evaluate
-from torchmc._engine.evaluated import Evaluated, joined
+from torchmc._engine.evaluated import Evaluated, fingerprints, joined
 from torchmc._engine.model import Model
 from torchmc._evaluations.changes import Reading, choose, num_repeats
 from torchmc._evaluations.layout import Layout
@@ -54,7 +54,6 @@ class Evaluator:
         self._waiting: deque[Ticket] = deque()
         self._index: tuple[Tensor, Tensor] | None = None
         self._slow = model.slow  # the model's may yet become fewer
-        self._probe = torch.arange(1, len(self._slow) + 1).to(model.coordinates.centre).sin()
 
     def _derivatives(self) -> Derivatives | None:
         """Those that its calls may bring."""
@@ -209,13 +208,13 @@ class Evaluator:
     def _index_table(self) -> None:
         """From now on, a point that the table holds at present is not paid for again."""
         if not self.is_empty:
-            self._index = (self.table.points[:, self._slow] @ self._probe).sort()
+            self._index = fingerprints(self.table.points, self._slow).sort()
 
     def _find(self, points: Tensor) -> Tensor:
         if self._index is None:
             return torch.full((len(points),), -1, device=points.device)
         (keys, order), slow = self._index, self._slow
-        wanted = points[:, slow] @ self._probe
+        wanted = fingerprints(points, slow)
         above = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
         below = (above - 1).clamp(min=0)
         rows = order[torch.where(keys[above] - wanted < wanted - keys[below], above, below)]

@@ -4,7 +4,7 @@ The check sees outputs only through the likelihood, and a forecast is no part of
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,14 @@ def picks_of(check: Check, weights: Tensor, model: Model, table: Evaluated) -> P
     others = inside.index_fill(0, places, False).nonzero()[-_MOST_ROWS:, 0]
     found = table.take(torch.cat([places, others]))
     return Picks(rows, found._replace(points=torch.cat([points[rows], table.points[others]])))
+
+
+def real_draws(result: dict[str, Any], weights: Tensor) -> dict[str, Any]:
+    """The entries of `result` for its evaluated draws, which alone have exact `weights` `[N]`."""
+    rows = weights.nonzero()[:, 0]
+    named = {k: {n: v[rows] for n, v in result.get(k, {}).items()} for k in ("samples", "derived")}
+    log_weights = weights[rows].log().log_softmax(0)
+    return named | {"log_prob": result["log_prob"][rows], "log_weights": log_weights}
 
 
 def outlying(real: Tensor, count: int) -> Tensor:

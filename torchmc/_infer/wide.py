@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchmc._engine.discrepancy import fit_discrepancy
@@ -41,22 +40,26 @@ class WideDriver(Driver):
         """Begin in the subspace as it is now known."""
         self._use(self._informing.model)
         self.roughness = min(self._informing.roughness, 3.0)
-        self._rows: Evaluated | None = None
-        self._within = self.model.slow[:0].bool()
+        # All rows that have been projected so far, and those of them that lie in the subspace.
+        self._all: list[Evaluated] = []
+        self._within: list[Evaluated] = []
+
+    def _project(self) -> None:
+        table, size = self.evaluator.table, _BLOCK // self.evaluator.model.dim
+        for first in range(len(self._all[0].points) if self._all else 0, len(table.points), size):
+            rows, within = self.model.projected(table.take(slice(first, first + size)))
+            self._all = [joined([*self._all, rows])]
+            self._within = [joined([*self._within, rows.take(within)])]
 
     @property
     def all_rows(self) -> Evaluated:
-        table, size = self.evaluator.table, _BLOCK // self.evaluator.model.dim
-        for first in range(len(self._within), len(table.points), size):
-            rows, within = self.model.projected(table.take(slice(first, first + size)))
-            self._rows = rows if self._rows is None else joined([self._rows, rows])
-            self._within = torch.cat([self._within, within])
-        assert self._rows is not None
-        return self._rows
+        self._project()
+        return self._all[0]
 
     @property
     def table(self) -> Evaluated:
-        return self.all_rows.take(self._within)
+        self._project()
+        return self._within[0]
 
     @property
     def has_mass(self) -> bool:
