@@ -28,9 +28,11 @@ class Stateful(nn.Module):
     Attributes:
         _keys: The keys under which `save` puts what this class adds to its bases, submodules too.
             They are part of the file format: an attribute may be renamed, and its key may not.
+        _retired: Keys, apart by spaces, that older files hold and that are no longer read.
     """
 
     _keys: ClassVar[dict[str, str]] = {}
+    _retired: ClassVar[str] = ""
 
     def __init__(self) -> None:
         super().__init__()
@@ -115,6 +117,8 @@ def _as_state_dict(module: nn.Module, saved: Mapping[str, Any], prefix: str) -> 
     if missing := set(parts) - set(saved) - set(declared_keys(type(module))):
         raise KeyError(f"{prefix}{min(missing)}")
     for key, value in saved.items():
+        if key in getattr(module, "_retired", "").split():
+            continue
         if foreign and key not in parts:
             parts[key] = f"{_EXTRA}.{key}" if own_extra else key, None
             if not own_extra and isinstance(value, Tensor):
