@@ -139,6 +139,13 @@ def test_a_prior_with_ground_that_was_never_searched_is_refused():
         mc.reweight(*half, Uniform(-5.0, 5.0), seed=0)
 
 
+def test_a_prior_that_reaches_far_into_the_old_ones_tails_gets_a_warning():
+    fit = weighted(Normal(0.0, 1.0), lambda x: -50 * x.square())
+    mc.reweight(*fit, Normal(0.0, 1.7), seed=0)
+    with pytest.warns(mc.SamplingWarning, match="would miss a mode there"):
+        mc.reweight(*fit, Normal(0.0, 20.0), seed=0)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "fn", "mean"),
     [

@@ -86,10 +86,19 @@ def test_an_error_names_a_file_with_every_call(run):
     assert list(mc.Archive(file).to_pandas()["status"]) == ["ok"] * 14 + ["error"]
 
 
+def test_a_run_that_its_budget_cuts_short_names_a_file_with_every_call():
+    posterior = DRIVERS["infer"](mc.BlackBox(Slow(), PRIOR))
+    [file] = rescued()
+    assert str(file) in posterior.warnings[-1] and len(mc.Archive(file)) == 60
+
+
 @pytest.mark.parametrize("name", DRIVERS)
 def test_a_run_that_ends_well_leaves_nothing(name):
     target = mc.BlackBox(model := Slow(), PRIOR)
-    DRIVERS[name](target)
+    if name == "infer":
+        assert quietly(mc.infer, target, tolerance=0.3, unsearched=1).converged
+    else:
+        DRIVERS[name](target)
     assert model.files[:8] == [0] * 6 + [1] * 2
     assert len(target.archive) == model.calls and target.archive.path is None
     assert os.listdir() == []

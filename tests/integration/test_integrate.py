@@ -10,10 +10,17 @@ import torchmc as mc
 
 METHODS = ["sobol", "monte_carlo"]
 CUBE = ([0, 0, 0], [1, 1, 1])
+pytestmark = pytest.mark.filterwarnings("error::torchmc.SamplingWarning")
 
 
 def growth(x):
     return x.sum(-1).exp()
+
+
+@pytest.mark.parametrize("centre", [3e3, 3e5])
+def test_a_peak_that_one_point_or_none_has_met_gets_a_warning(centre):
+    with pytest.warns(mc.SamplingWarning, match="far outside its stated error"):
+        mc.integrate(lambda x: (-((x[:, 0] - centre) ** 2)).exp(), bounds=([0], [math.inf]), seed=0)
 
 
 def assert_covers(result, exact, precision):

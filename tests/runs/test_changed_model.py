@@ -258,6 +258,28 @@ def test_harmless_noise_and_random_derived_quantities_do_not_stop_a_resume(name,
     assert DRIVERS[name](mc.BlackBox(fn, PRIOR), **saving).num_evaluations == first.num_evaluations
 
 
+@pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")
+@pytest.mark.parametrize("name", ["infer", "sample", "smc"])
+@pytest.mark.parametrize("noise", ["seeded", "its own", "in batches"])
+def test_a_noisy_model_that_its_seed_settles_is_seen_to_change(name, noise, saving, tmp_path):
+    def is_doubted(centre, **options):
+        def fn(x, rng):
+            rng = np.random.default_rng() if noise == "its own" else rng
+            calls.append(np.size(x))
+            return rng.normal(size=np.shape(x)) - (x - centre) ** 2 - 5 * centre
+
+        calls, batched = [], noise == "in batches"
+        target = mc.BlackBox(fn, stats.norm(), noisy=True, vectorized=batched, archive=tmp_path)
+        result = quietly(getattr(mc, name), target, max_evaluations=40, **own, **options)
+        assert sum(calls) <= 40
+        return any("seems to be of another model" in text for text in result.warnings)
+
+    own = {"sample": {"kernel": mc.RandomWalk()}, "smc": {"num_particles": 10}}.get(name, {})
+    assert not (is_doubted(1, **saving) or is_doubted(1, **saving))
+    if noise != "in batches":
+        assert is_doubted(-1, **saving) == (noise == "seeded")
+
+
 def test_the_checks_leave_most_of_a_time_limit_to_the_run(saving, monkeypatch):
     calls = []
     target = mc.BlackBox(lambda p: calls.append(p) or log_likelihood(p), PRIOR)

@@ -64,6 +64,11 @@ def compare(results: Mapping[Any, Particles]) -> Summary:
     }
     lines = [_verdict(names[0], names[1], -factors[1].item(), factor_errors[1].item())]
     for name in names:
+        if "runs" in named[name]._contents["result"]:
+            lines.append(
+                f"The evidence of {name!r} is that of a learned law, and is too low by as much as "
+                "that law misses of the data's structure."
+            )
         if doubts := named[name]._doubts:
             message = f"The evidence of {name!r} may be further off than stated. {doubts[0]}"
             warnings.warn(printable(message), SamplingWarning, stacklevel=2)

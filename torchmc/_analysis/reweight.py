@@ -46,6 +46,8 @@ _NUDGE = 0.2
 _MAX_LEAK = 0.003
 # The share of a new prior that may lie outside the old one, as it does of a bound's far tail.
 _PRIOR_DRAWS, _MOST_NEW_GROUND = 4000, 0.01
+# The share that may lie beyond all those draws of the old one. Twice a normal's sd puts 7% there.
+_MOST_BEYOND = 0.1
 # Rounding, and a surrogate's compressed outputs, move a log density by less than this.
 _MISMATCH = 0.5
 # Errors in the outputs that move a log likelihood by less than this hardly change the weights.
@@ -75,8 +77,8 @@ def reweight(
 
     Warns:
         SamplingWarning: If few draws carry the weight, if the posterior presses on a bound of
-            the old prior that the new one lifts, or if the new likelihood reads outputs that a
-            surrogate gets wrong.
+            the old prior that the new one lifts, if the new prior reaches far into the old one's
+            tails, or if the new likelihood reads outputs that a surrogate gets wrong.
 
     Example:
         >>> narrow = reweight(posterior, model, {"rate": LogNormal(0.0, 0.3)})
@@ -130,6 +132,7 @@ def reweight(
         after = logs.softmax(0)
         size, variance, gain = _quality(result, kept, before, after)
         doubts += _doubts(size, gain, _leak(spaces[0], spaces[1], kept, after), _remedy(model))
+        doubts += _far_ground(spaces[0], spaces[1], _remedy(model))
         values = {name: values[name] for name in new_space.sites}
         log_prob = log_likelihood + _log_prior(new_space, values, jacobian=True)
     contents = {
@@ -302,15 +305,35 @@ def _quality(
     return new_size, variance, (new - old).sort().values[-outermost:].clamp(min=0).sum().item()
 
 
+def _prior_draws(space: Space, remedy: str) -> dict[str, Tensor]:
+    return by_name(space.constrain(space.sample_proper_prior(_PRIOR_DRAWS, remedy)))
+
+
 def _check_ground(old: Space, new: Space, remedy: str) -> None:
     """Refuse a new prior that allows what the old one ruled out: a mode could lie there."""
-    values = by_name(new.constrain(new.sample_proper_prior(_PRIOR_DRAWS, remedy)))
+    values = _prior_draws(new, remedy)
     was, now = (_log_prior(space, _turned(values, new, space)).isfinite() for space in (old, new))
     if (share := (now & ~was).double().mean().item()) > _MOST_NEW_GROUND:
         raise ValueError(
             f"{share:.0%} of the new prior lies outside the old one's bounds, where the run never "
             f"looked, so reweighting cannot tell what mass is there. {remedy}"
         )
+
+
+def _far_ground(old: Space, new: Space, remedy: str) -> Iterator[str]:
+    """A message if much of the new prior lies where the old one has no bound, but no draws."""
+    try:
+        was, now = (_prior_draws(space, remedy) for space in (old, new))
+    except ValueError:  # an improper prior has no tails
+        return
+    for name, values in _turned(now, new, old).items():
+        beyond = (values < was[name].amin(0)) | (values > was[name].amax(0))
+        if (share := beyond.double().mean(0).max().item()) > _MOST_BEYOND:
+            yield (
+                f"Reweighting may not hold: {share:.0%} of the new prior of {name!r} lies so far "
+                f"in the old one's tails that the draws would miss a mode there. {remedy}"
+            )
+            return
 
 
 def _leak(old: Space, new: Space, values: dict[str, Tensor], weights: Tensor) -> float:

@@ -305,6 +305,15 @@ class Archive:
         points = np.frombuffer(b"".join(keys)).reshape(len(rows), self._layout("points").size)
         return rows, points, np.array(values, dtype=np.float64)
 
+    def _latest_seeded(self) -> Evaluation | None:
+        """The last good call that had a seed to itself. Those of a batch share one."""
+        rows = self._select(
+            "id = (SELECT id FROM evaluations e WHERE status = 'ok' AND coalesce(value, 0) > "
+            "-1e300 AND seed IS NOT NULL AND NOT EXISTS (SELECT 1 FROM evaluations WHERE id IN "
+            "(e.id - 1, e.id + 1) AND seed = e.seed) ORDER BY id DESC LIMIT 1)"
+        )
+        return rows[0] if rows else None
+
     def _best(self, start: int, limit: int) -> Evaluation | None:
         """The highest, or else the first, of the next `limit` rows that are "ok"."""
         rows = self._select(

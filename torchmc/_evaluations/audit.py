@@ -72,11 +72,15 @@ class Audit:
         pay: Counts a repeat that nobody had planned, or says that the budget has no room for it.
         num_unplanned: Counts such repeats while there is no `pay`.
         varies: Whether the model has been seen to differ harmlessly between two calls.
+        is_seeded: Whether a noisy model takes its random numbers from the generator it is given.
+        relies: Whether the answer will rest on stored noisy results, as that of a resume does.
+        doubts: The message, if such a model seems to have changed.
     """
 
     def __init__(self, reader: Reader, archive: RunArchive) -> None:
         self.reader, self.archive = reader, archive
-        self.driven = self.varies = self.checked = False
+        self.driven = self.varies = self.checked = self.is_seeded = self.relies = False
+        self.doubts: list[str] = []
         self.max_evaluations: float = math.inf
         self.has_time: Callable[[], bool] = lambda: True
         self.pay: Callable[[], bool] | None = None
@@ -91,7 +95,7 @@ class Audit:
 
     def restore(self, saved: Mapping[str, Any], *, has_stored: bool) -> None:
         self._failures.restore(saved)
-        self.varies = saved.get("varies", False)
+        self.varies, self.relies = saved.get("varies", False), True
         self.checked = not has_stored and saved.get("written") != 0
 
     def check(self, open_calls: OpenCalls, *, shared: bool) -> int:
@@ -101,12 +105,40 @@ class Audit:
         database, before = self.archive._database, self.archive.num_written
         if self.reader.noisy:
             database.set_fact("noisy", True)
+            if shared and self.relies and self.is_seeded:
+                self._check_seeded(open_calls)
         elif not (stored := self._choose_stored() if shared else []):
             self._owes_repeat = self.driven or self.reader.simulates
         else:
             self._check_stored(stored, open_calls)
         self.checked = True
         return self._owes_repeat + self.archive.num_written - before
+
+    def _check_seeded(self, open_calls: OpenCalls) -> None:
+        """Repeat a stored call with its seed. Another NumPy may draw otherwise, so only warn."""
+        archive = self.archive
+        words, stored = archive._database.fact("changed"), archive._latest_seeded()
+        if words is None and stored is not None and self._most_repeats(2) > 1:
+            then, now = Reading.of(stored), self._again(stored, open_calls)
+            if then and now and (found := difference(then, now, HARMLESS, RELATIVE_TOLERANCE)):
+                # If the seed does not settle the result, a third call differs from the second.
+                later = self._again(stored, open_calls)
+                if later and not difference(now, later, 0.0, _ROUNDING):
+                    words = f"at {describe(stored.point)} and with the same seed, {found}"
+                    archive._database.set_fact("changed", words)
+        if words is not None:
+            self.doubts = [
+                f"The archive {archive.path or 'in memory'} seems to be of another model: {words}. "
+                "If the model or its data have changed, this result mixes the two, so start afresh "
+                "with another archive and checkpoint. If only its random numbers have, all is well."
+            ]
+
+    def _again(self, stored: Evaluation, open_calls: OpenCalls) -> Reading | None:
+        found: list[Evaluation] = []
+        with aside(0, _CPU), open_calls() as calls:
+            calls.repeat(stored, found.append)
+        self.archive._write(found)
+        return Reading.of(found[0])
 
     def _choose_stored(self) -> list[Evaluation]:
         archive = self.archive

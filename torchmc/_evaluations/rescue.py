@@ -52,8 +52,8 @@ class Rescue:
         for left in self._left_behind("") if source.path is None else ():
             if left._layout("points").shapes == source._layout("points").shapes and len(left):
                 warn_caller(
-                    f"An earlier run that failed or was killed has left {len(left):,} evaluations "
-                    f"in {left.path}. {_advice(left.path)}"
+                    f"An earlier run that failed or was cut short has left {len(left):,} "
+                    f"evaluations in {left.path}. {_advice(left.path)}"
                 )
 
     def resume(self, run: int, num_saved: int) -> tuple[list[Evaluation], Archive | None, int]:
@@ -89,16 +89,16 @@ class Rescue:
             self._copied = self._start
             self._copy()
 
-    def keep(self, error: BaseException) -> None:
-        """Leave the file on disk, and name it in the `error` that has ended the run."""
-        if self._file is not None:
-            self._file.is_kept = True
-            self._copy()
-            note = (
-                f"The run's evaluations are kept in {self._file.path}. {_advice(self._file.path)}"
-            )
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
+    def keep(self, error: BaseException | None = None) -> str | None:
+        """Leave any file on disk, and say where: also in the `error` that has ended the run."""
+        if self._file is None:
+            return None
+        self._file.is_kept = True
+        self._copy()
+        note = f"The run's evaluations are kept in {self._file.path}. {_advice(self._file.path)}"
+        if error is not None and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return note
 
     def close(self) -> None:
         """End the run. Its file is removed, unless it was to be kept."""

@@ -1,6 +1,7 @@
 """Monte Carlo and randomised quasi-Monte Carlo integration."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,12 @@ from torchmc._core.box import CHUNK_SIZE, call_on_points
 from torchmc._core.checks import check_choice, check_fraction, check_int
 from torchmc._core.rng import seeded
 from torchmc._integration.domains import Domain, Law, Region
+from torchmc._results import SamplingWarning
 
 # More replicates would make the error bar steadier, and the estimate worse.
 _MIN_REPLICATES = 8
+# If one point has this share of a sum of more than so many, their spread shows no error.
+_MOST_SHARE, _FEW_POINTS = 0.5, 100
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -93,6 +97,9 @@ def integrate(
         chunk_size: the most points that exist at once; memory does not grow with `num_points`.
         seed: makes the estimate repeatable, and leaves the global random state alone.
 
+    Warns:
+        SamplingWarning: If one point outweighs all the others, or `f` is zero at all of them.
+
     Example:
         >>> disc = integrate(lambda x: x.norm(dim=-1) < 1, bounds=([-1, -1], [1, 1]), seed=0)
         >>> round(disc.value.item(), 1)
@@ -119,6 +126,14 @@ def integrate(
     if integrand.hit_weight is not None:
         # With no hit in N tries, the chance of one may still be 3 / N.
         error = torch.where(error == 0, 1.5 * integrand.hit_weight / num_points, error)
+    elif num_points > _FEW_POINTS and integrand.is_unseen:
+        warnings.warn(
+            f"Of {num_points:,} points, one outweighs all the others or none has any weight, so "
+            "the integral may be far outside its stated error. Narrow the bounds to where f has "
+            "its mass, shift and scale it along an infinite side, or raise num_points.",
+            SamplingWarning,
+            stacklevel=3,
+        )
     value = moments.mean.to(domain.dtype)
     error = torch.hypot(error, moments.mean * torch.finfo(domain.dtype).eps / 2).to(domain.dtype)
     return Integral(
@@ -144,6 +159,12 @@ class _Integrand:
     def __init__(self, f: Callable[[Tensor], Any]) -> None:
         self.f = f
         self.hit_weight: Tensor | None = None
+        self._total = self._largest = torch.zeros((), dtype=torch.float64)
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether too few points have met the mass of some entry, or none that of any."""
+        return bool((self._largest > _MOST_SHARE * self._total).any() or not self._total.any())
 
     def __call__(self, x: Tensor, weights: Tensor) -> Tensor:
         out = call_on_points("f", self.f, x)
@@ -156,6 +177,9 @@ class _Integrand:
                 f"f returned {out[row].tolist()} at {x[row].tolist()}, where the weight is "
                 f"{weights[row]:g}; their product must be finite."
             )
+        sizes = terms.abs()
+        self._total = self._total + sizes.sum(0)
+        self._largest = sizes.amax(0).maximum(self._largest.to(sizes))
         return terms
 
 

@@ -75,6 +75,7 @@ class Loop:
         self._sound: tuple[dict[str, Any] | None, int] = None, 0
         self._marked_at, self._has_saved = 0.0, False
         self._coarse: list[str] = []
+        self._said: list[str] = []
 
     def __enter__(self) -> Self:
         self.file = self._held.enter_context(self._opening)
@@ -100,8 +101,7 @@ class Loop:
         self._identity = job.identity() | ({} if self.seed is None else {"seed": self.seed})
         # Said at once, so that no evaluation is spent on a prior that was not meant.
         self._coarse = coarse_priors(job.density.space.stated)
-        for message in self._coarse:
-            warnings.warn(message, SamplingWarning, stacklevel=3)
+        self._say(self._coarse)
         self._begin_watch(job)
         # The saved streams replace the seeded ones; the caller's are to be left alone either way.
         with seeded(self.seed if self.saved is None else 0, job.density.space.device):
@@ -111,15 +111,20 @@ class Loop:
                 with saving_on_error(self.file, lambda: self._save(self._salvaged(job))):
                     if self.saved is None:
                         job.start()
+                    self._say(job.density.target._doubts())
                     result = self._conclude(job, self._run(job))
             except BaseException as error:
                 self._drop_outage(job)
                 self._attach_result(job, error)
                 raise
-        for message in result.warnings:
-            if message not in self._coarse:
-                warnings.warn(message, SamplingWarning, stacklevel=3)
+        self._say(result.warnings)
         return result
+
+    def _say(self, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._said:
+                self._said.append(message)
+                warnings.warn(message, SamplingWarning, stacklevel=4)
 
     def _begin_watch(self, job: Job[Any]) -> None:
         saved = self.saved or {"result": {}, "resume": {"identity": self._identity}}
@@ -204,11 +209,14 @@ class Loop:
         if not job.finished:
             result.warnings.insert(0, self._out_of_time(job))
         result.warnings.extend(self._coarse or coarse_result(job.density.space, result))
+        result.warnings.extend(target._doubts())
         result.warnings.extend(bordering_failures(job.density, result))
         result.warnings.extend(job.doubts(result))
         if isinstance(target, Simulator) and job.finished:
             kept["fit"] = criticise(result, target, kept["prior"])  # type: ignore[arg-type]
             result.warnings.extend(kept["fit"]["warnings"])
+        if self.file is None and not (job.finished and kept.get("converged", True)):
+            result.warnings.extend(filter(None, [target._keep_calls()]))
         self._watch.state = FINISHED if job.finished else OUT_OF_TIME
         kept |= self._watch.record() | {"warnings": result.warnings}
         self._save(contents)

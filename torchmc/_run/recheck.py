@@ -51,9 +51,10 @@ def check_same_likelihood(
     Args:
         draws: The rows `[chain, draw, ...]` that a run of chains has recorded.
     """
-    if density.traits.noisy:
-        return
     target, counts = density.target, pack_tally(density)
+    if density.traits.noisy:
+        target._check_archive()
+        return
     known = _candidates(density, state, draws)
     count = num_repeats(counts["num_evaluations"])
     chosen = choose(known.position, known.log_prob, count, by_chance=False)

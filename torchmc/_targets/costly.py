@@ -115,6 +115,7 @@ class CostlyTarget(Target):
         archive = RunArchive(self._archive)
         reader = Reader(archive, stored, simulates=self._simulates, noisy=self.noisy)
         self._current = Ledger(reader, archive, self._first_result)
+        self._current.audit.is_seeded = self._takes_rng
 
     def _first_result(self, evaluation: Evaluation) -> None:
         """Raise if the run's first good evaluation shows that it cannot succeed."""
@@ -173,6 +174,9 @@ class CostlyTarget(Target):
         audit.driven = True
         return audit.check(self._calls, shared=self._reuses)
 
+    def _doubts(self) -> list[str]:
+        return self._ledger.audit.doubts
+
     def _limit_repeats(self, max_evaluations: float, has_time: Callable[[], bool]) -> None:
         audit = self._ledger.audit
         audit.max_evaluations, audit.has_time = max_evaluations, has_time
@@ -213,6 +217,9 @@ class CostlyTarget(Target):
 
     def _keep_calls_in(self, folder: Path) -> None:
         self._ledger.archive.rescue.folder = folder
+
+    def _keep_calls(self) -> str | None:
+        return self._ledger.archive.rescue.keep()
 
     def _default_archive(self, path: PathLike) -> None:
         """Keep evaluations at `path`, those so far included, unless the user has chosen a place."""

@@ -150,6 +150,7 @@ class Simulator(CostlyTarget):
         # A cycle would keep the target's processes alive until the garbage collector comes by.
         reader, objection = self._ledger.reader, weakref.WeakMethod(self._objection)
         reader.objection = lambda *call: (method := objection()) and method(*call)
+        self._ledger.audit.relies = self.likelihood is None
         reader.labels.strict = bool(self._observations.labels)
         if self._autograd:  # it is off until a driver wants it
             self._autograd = Autograd()

@@ -161,6 +161,10 @@ class Target(nn.Module):
         """Refuse stored evaluations of another model, and return the calls that this cost."""
         return 0
 
+    def _doubts(self) -> list[str]:
+        """Messages for what `_check_archive` has found, and was not sure enough of to refuse."""
+        return []
+
     def _limit_repeats(self, max_evaluations: float, has_time: Callable[[], bool]) -> None:
         """Keep the calls that check the model in proportion to a run's budget and its time."""
 
@@ -208,6 +212,10 @@ class Target(nn.Module):
 
     def _keep_calls_in(self, folder: Path) -> None:
         """Name the place for a run's evaluations, in case they have none on disk and need one."""
+
+    def _keep_calls(self) -> str | None:
+        """For a run that has stopped short: keep its passing file of calls, and say where."""
+        return None
 
     def _release(self) -> None:
         """End any processes that the target has started for a run, and remove its passing files."""
