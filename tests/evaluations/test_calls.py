@@ -56,7 +56,7 @@ def test_the_queue_moves_on_and_is_archived_while_the_caller_is_busy():
         with target._calls() as calls:
             calls.submit({"x": np.arange(6.0)}, "abcdef")
             assert eventually(lambda: len(target.archive) == 5)
-            assert (calls.num_workers, calls.num_pending, calls.num_queued) == (2, 6, 0)
+            assert (calls.num_workers, calls.num_pending) == (2, 6)
             found = {}
             while len(found) < 5:
                 found.update(calls.collect())

@@ -176,7 +176,8 @@ def test_um_bridge_inputs_outputs_and_failures(url):
     assert {name: part.tolist() for name, part in outputs.items()} == {"0": [1, 2], "1": [3]}
     with pytest.raises(ValueError, match=r"sizes \[2, 1\], but the parameters have 2"):
         echo(np.ones(2))
-    assert math.isnan(mc.UMBridge(url, config={"rate": "nan"})(np.ones(1)))
+    outputs = mc.UMBridge(url, config={"rate": "-inf"})(-np.ones(1))
+    np.testing.assert_equal(outputs, [math.nan] + [-math.inf] * 3)
 
 
 def test_a_um_bridge_servers_faults_are_named(url):

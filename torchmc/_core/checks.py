@@ -12,6 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
+_BLOCK = 2**20
+
 
 def check_int(name: str, value: Any, *, minimum: int = 1) -> int:
     """Return `value` as an int. Whole floats such as 2e4 are accepted."""
@@ -46,6 +48,11 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}={value!r} is unknown; choose one of {sorted(choices)}.")
     return value
+
+
+def rows_at_once(width: int) -> int:
+    """How many rows of `width` numbers to work on together, so that temporaries stay small."""
+    return max(1, _BLOCK // width)
 
 
 def check_memory(what: str, num_bytes: float, device: torch.device, remedy: str) -> None:

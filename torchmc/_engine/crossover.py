@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchmc._core.checks import rows_at_once
 from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.model import Model
 
 # The rows that a start may take a block from. Few enough that starts still differ.
 _DONORS = 24
 _PASSES = 2
-# Outputs held at once.
-_NUMBERS = 2**20
 
 
 def crossed(
@@ -42,7 +41,7 @@ def _crossed(model: Model, row: Evaluated, donors: Evaluated) -> Tensor:
             torch.cat([row.outputs, some.outputs]),
             [],
         )
-        for part in blocks.split(_NUMBERS // outputs.numel() + 1):
+        for part in blocks.split(rows_at_once(outputs.numel())):
             trials = (
                 points.where(of_columns == part, row.points),
                 outputs.where(of_outputs == part, row.outputs),

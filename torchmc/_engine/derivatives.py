@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.checks import rows_at_once
 from torchmc._core.state import LIKELIHOOD_GRAD, PRIOR_GRAD
 from torchmc._engine.coordinates import TURN, Coordinates
 from torchmc._engine.evaluated import Evaluated
@@ -126,10 +127,7 @@ class Jacobians(Derivatives):
     def along(
         self, rows: Evaluated, directions: Tensor, coordinates: Coordinates, values_of: ValuesOf
     ) -> Tensor:
-        found, size = (
-            [],
-            max(1, 2**21 // (self.layout.size * (rows.outputs.shape[1] + len(directions)))),
-        )
+        found, size = [], rows_at_once(self.layout.size * (rows.outputs.shape[1] + len(directions)))
         for first in range(0, len(rows.points), size):
             some = rows.take(slice(first, first + size))
             points = some.points[:, None]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.checks import rows_at_once
 from torchmc._engine.coordinates import Coordinates
 from torchmc._engine.discrepancy import Discrepancy
 from torchmc._engine.evaluated import Evaluated
@@ -25,7 +26,6 @@ from torchmc._spaces.space import Space, by_name
 
 # A point is in the subspace if the rest of it is shorter than this, which allows for float32.
 _ROUNDING = 1e-3
-_BLOCK = 2**21
 
 
 class SubspaceModel(OutputModel):
@@ -89,7 +89,7 @@ class SubspaceModel(OutputModel):
         return lifted
 
     def drawn(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        position, size = points.new_empty(len(points), self.full.dim), _BLOCK // self.full.dim
+        position, size = points.new_empty(len(points), self.full.dim), rows_at_once(self.full.dim)
         log_jacobian = self.log_prior(points)
         for part, found, volume in zip(
             points.split(size), position.split(size), log_jacobian.split(size), strict=True

@@ -6,7 +6,6 @@ short steps and curvature long ones, but neither gives the same error at two len
 
 from collections.abc import Callable, Generator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from torchmc._engine.derivatives import Derivatives, Jacobians
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
 from torchmc._engine.optimiser import Asking
-from torchmc._evaluations.layout import BARE, Layout
 
 # The draws from the prior that come first, and show the size of each output.
 FIRST_DRAWS = 16
@@ -133,19 +131,14 @@ class _Comparison:
         before, after = derivatives.flat(self._model.values(ends))
         entry = int((after - before).abs().argmax())
         found, stated = both[:, half, output] * self._scale[output] * step / (after - before)[entry]
-        archive, parameter = derivatives.archive, _name(derivatives.layout, entry)
+        archive, parameter = derivatives.archive, "".join(derivatives.layout.locate(entry))
+        name, index = archive._layout("outputs").locate(output)
         archive._forget_jacobians()
         raise ValueError(
             f"The simulator's Jacobian is wrong: it gives {stated:.4g} for the slope of "
-            f"{_name(archive._layout('outputs'), output)} in {parameter} at {parameter}="
+            f"{name or 'outputs'}{index} in {parameter} at {parameter}="
             f"{before[entry]:.6g}, where a difference gives {found:.4g}. It must be in the "
             "parameters as `simulate` gets them, and not in their logs; and a solver must be exact "
             f"enough for the two to agree within {derivatives.tolerance:.0%}. The archive keeps "
             "the outputs so far, without their Jacobians."
         )
-
-
-def _name(layout: Layout, entry: int) -> str:
-    name = next(name for name, columns in layout.columns.items() if entry < columns.stop)
-    index = np.unravel_index(entry - layout.columns[name].start, layout.shapes[name])
-    return ("outputs" if name == BARE else name) + (str(list(map(int, index))) if index else "")

@@ -79,11 +79,6 @@ class Calls:
         return 1
 
     @property
-    def num_queued(self) -> int:
-        with self._lock:
-            return sum(not job.is_repeat for job in self._queue)
-
-    @property
     def num_pending(self) -> int:
         """Calls that were submitted, and neither withdrawn nor collected."""
         return self._num_pending

@@ -53,6 +53,14 @@ class Layout:
         lead = tuple(flat.shape[:-1])
         return {k: flat[..., self.columns[k]].reshape(lead + v) for k, v in self.shapes.items()}
 
+    def locate(self, column: int) -> tuple[str, str]:
+        """The name of an entry's array, and its index there: "[2, 0]", by any labels, or ""."""
+        name = next(name for name, columns in self.columns.items() if column < columns.stop)
+        index = np.unravel_index(column - self.columns[name].start, self.shapes[name])
+        labels = self.labels.get(name)
+        places = [labels[axis][at] if labels else str(at) for axis, at in enumerate(index)]
+        return name, f"[{', '.join(places)}]" if places else ""
+
     def __str__(self) -> str:
         if list(self.shapes) == [BARE]:
             return f"shape {list(self.shapes[BARE])}"

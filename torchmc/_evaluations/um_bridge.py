@@ -19,7 +19,8 @@ from torchmc._evaluations.call import errors_mean, shortened
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 # The reference server prints a Python list, whose nan and inf are not JSON.
-_NOT_FINITE = re.compile(r'\s*\{"output":.*\b(nan|inf)\b', re.DOTALL)
+_NOT_FINITE = re.compile(r"\b(nan|inf)\b")
+_IN_JSON = {"nan": "NaN", "inf": "Infinity"}
 # What a proxy or a load balancer answers for a server that is down or busy.
 _UNAVAILABLE = (408, 429, 502, 503, 504)
 _WRONG_REQUEST = ("ModelNotFound", "UnsupportedFeature")
@@ -79,10 +80,9 @@ class UMBridge:
             body = json.dumps(request, allow_nan=False)
         with errors_mean("died"):
             status, text = self._ask(body)
-        if _NOT_FINITE.match(text):
-            return math.nan
         try:
-            outputs = [np.array(part, np.float64) for part in json.loads(text)["output"]]
+            found = json.loads(_NOT_FINITE.sub(lambda word: _IN_JSON[word[0]], text))
+            outputs = [np.array(part, np.float64) for part in found["output"]]
         except (KeyError, TypeError, ValueError):
             answer = shortened(f"{status} {text}")
         else:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import pad
 
@@ -104,7 +103,8 @@ class RandomRun(Run[RandomDriver]):
         outputs = self.driver.evaluator.table.outputs[rows[logs.argsort()[-_EFFECTIVE_RUNS:]]]
         named = []
         for column in answer.strange[:_MOST_NAMED]:
-            text = f"{_name_of(model, column)} is {model.observed[column]:.4g}"
+            name, index = model.layout.locate(column)
+            text = f"{called('data', name)}{index} is {model.observed[column]:.4g}"
             if len(outputs):
                 low, high = torch.aminmax(outputs[:, column])
                 text += f" (the nearest runs gave {low:.4g} to {high:.4g})"
@@ -140,13 +140,3 @@ class RandomRun(Run[RandomDriver]):
                 f"{account['loss']} They were left out, so the result is biased if their data "
                 "would have differed from the others'. Raise `timeout`, or mend the model."
             )
-
-
-def _name_of(model: RandomModel, column: int) -> str:
-    """Such as data['cases'][3], with the user's labels if there are any."""
-    layout = model.layout
-    name = next(name for name, columns in layout.columns.items() if column < columns.stop)
-    index = np.unravel_index(column - layout.columns[name].start, layout.shapes[name])
-    labels = layout.labels.get(name)
-    places = [labels[axis][at] if labels else str(at) for axis, at in enumerate(index)]
-    return called("data", name) + f"[{', '.join(places)}]" * bool(places)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchmc._core.checks import rows_at_once
 from torchmc._engine.discrepancy import fit_discrepancy
 from torchmc._engine.drawing import Particles
 from torchmc._engine.evaluated import Evaluated, joined
@@ -21,7 +22,6 @@ _INFORMING_SHARE = 0.3
 _TRIALS = 100
 # If a check would need more picks than this, the run gets a few more calls to measure its error.
 _HOPELESS, _LAST_CALLS = 150_000, 3000
-_BLOCK = 2**21
 
 
 class WideDriver(Driver):
@@ -45,7 +45,7 @@ class WideDriver(Driver):
         self._within: list[Evaluated] = []
 
     def _project(self) -> None:
-        table, size = self.evaluator.table, _BLOCK // self.evaluator.model.dim
+        table, size = self.evaluator.table, rows_at_once(self.evaluator.model.dim)
         for first in range(len(self._all[0].points) if self._all else 0, len(table.points), size):
             rows, within = self.model.projected(table.take(slice(first, first + size)))
             self._all = [joined([*self._all, rows])]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmc._core.checks import rows_at_once
 from torchmc._evaluations.archive import Archive
 from torchmc._evaluations.evaluation import Evaluation
 from torchmc._evaluations.layout import BARE, Layout
@@ -25,8 +26,6 @@ from torchmc._targets.observed import fingerprint
 from torchmc._targets.pairing import called
 from torchmc._targets.target import Target
 
-# Outputs go through the likelihood in blocks of about this many numbers, to bound its temporaries.
-_BLOCK = 2**20
 # So many of a run's last calls are scored again at its end, to find where the likelihood is NaN.
 _LATEST_CALLS = 2000
 # What stands in for an output that is not finite, and others that must give the same likelihood.
@@ -216,7 +215,7 @@ class Simulator(CostlyTarget):
         def one(row: Tensor, point: Values) -> Any:
             return fn(row if filler is None else _filled(row, filler), _each(point, Tensor.clone))
 
-        rows = max(1, _BLOCK // self._width(outputs.shape[1]))
+        rows = rows_at_once(self._width(outputs.shape[1]))
         return torch.vmap(one, chunk_size=rows if rows < len(outputs) else None)(outputs, values)
 
     def _width(self, num_outputs: int) -> int:
@@ -289,7 +288,8 @@ class Simulator(CostlyTarget):
             fast: One value `[1, ...]` of each fast parameter.
         """
         archive = self._archive
-        count = min(_LATEST_CALLS, 4 * _BLOCK // self._width(archive._layout("outputs").size or 1))
+        width = self._width(archive._layout("outputs").size or 1)
+        count = min(_LATEST_CALLS, 4 * rows_at_once(width))
         calls = archive._read(max(start, len(archive) - count))
         rows = np.flatnonzero(calls.status == "ok")
         if len(rows) and calls.outputs is not None:

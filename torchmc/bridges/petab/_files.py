@@ -10,9 +10,6 @@ from pathlib import Path
 
 from petab.v1 import is_valid_identifier
 
-from torchmc.bridges.petab._formula import Formula
-from torchmc.bridges.petab._syntax import from_text
-
 
 @contextmanager
 def blaming(place: object) -> Iterator[None]:
@@ -63,9 +60,6 @@ class Row:
 
     def numbers(self, column: str) -> list[float]:
         return [_number(column, text) for text in self.items(column)]
-
-    def formula(self, column: str) -> Formula:
-        return from_text(self.required(column))
 
 
 def _number(column: str, text: str) -> float:
