@@ -30,7 +30,7 @@ def test_too_many_outputs_are_refused_at_the_first_call(driver, most):
 def test_of_very_many_outputs_the_likelihood_is_learned(tmp_path):
     def simulate(p):
         sizes.append(len(x := p["x"]))
-        return {"seen": np.where(x < -2, np.nan, x), "field": x[:, None].repeat(100_000, 1)}
+        return {"seen": np.where(x < -2, np.nan, x), "field": x[:, None].repeat(20_000, 1)}
 
     target = mc.Simulator(
         simulate,

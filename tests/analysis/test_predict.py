@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from analysis.lines import DATA, LATER, PRIOR, SD, TIMES, exact_curve, fitted, line
+from scipy import stats
 from torch.distributions import Distribution, MultivariateNormal, Normal
 
 import torchmc as mc
@@ -146,3 +147,10 @@ def test_wrong_arguments_are_named():
         mc.predict(posterior, line(prior={**PRIOR, "c": Normal(0.0, 1.0)}))
     with pytest.raises(ValueError, match="level=90"):
         mc.predict(posterior, model, num_samples=2).band(90)
+
+
+@pytest.mark.parametrize("seed", [1, 12])
+def test_a_pick_far_outside_the_posterior_withholds_nothing(seed):
+    target = mc.BlackBox(lambda x: (-1250 * (x - 1) ** 2, {"half": x / 2}), stats.uniform(0, 3))
+    posterior = mc.infer(target, tolerance=0.08, unsearched=1, seed=seed, progress=False)
+    assert posterior.expectation(lambda x: (posterior.derived["half"] - x / 2).abs()) < 1e-4

@@ -141,7 +141,7 @@ def predict(
     """Draw a simulator's outputs and new data from its posterior, with no further simulation.
 
     The outputs are real, but for a `Posterior` that is not `exact`: then they are its surrogate's.
-    Past 100,000 outputs, they are those of its evaluated draws, from the model's archive.
+    Past 20,000 outputs, they are those of its evaluated draws, from the model's archive.
     To predict where there are no data, let `simulate` return outputs that the likelihood ignores.
 
     With no likelihood the draws are the real runs, resampled to follow the posterior, so some

@@ -126,6 +126,8 @@ def reweight(
         elif isinstance(result, Particles) and "outputs" in result._contents["result"]:
             extra = {key: result._contents["result"].get(key) for key in ("codec", "output_shapes")}
             extra |= result._taken(draws.rows)
+            if real := result._contents["result"].get("real"):
+                extra["real"] = _under_prior(real, old_space, new_space)
         logs = (before.log() + log_ratio).nan_to_num(-math.inf, -math.inf, -math.inf)
         if not logs.isfinite().any():
             raise ValueError(f"No draw has any density under the new model. {_remedy(model)}")
@@ -158,6 +160,17 @@ def reweight(
     for message in doubts:
         warnings.warn(message, SamplingWarning, stacklevel=2)
     return Particles({"result": contents | extra, "resume": None})
+
+
+def _under_prior(real: dict[str, Any], old: Space, new: Space) -> dict[str, Any]:
+    """The entries of a result's evaluated draws, reweighted from the `old` prior to the `new`."""
+    was = {name: part.to(old.device) for name, part in real["samples"].items()}
+    now = _turned(was, old, new)
+    ratios = {
+        key: _log_prior(new, now, jacobian=jacobian) - _log_prior(old, was, jacobian=jacobian)
+        for key, jacobian in (("log_weights", False), ("log_prob", True))
+    }
+    return real | {"samples": now} | {key: real[key].to(r) + r for key, r in ratios.items()}
 
 
 def _new_target(model: Any, to: Any) -> Target:

@@ -17,8 +17,8 @@ from torchmc._evaluations.layout import BARE, Layout, numbers
 from torchmc._evaluations.output_labels import OutputLabels, stored_labels
 
 _MESSAGE_LENGTH = 4000
-# A fit holds the outputs of some hundreds of calls several times over: gigabytes at the first
-# limit. Up to the second, a driver can keep just their log likelihoods, and the archive the rest.
+# A driver that holds the outputs of some hundreds of calls takes gigabytes at the first limit. Up
+# to the second, one can keep just their log likelihoods, and leave the rest to the archive.
 MOST_HELD, MOST_ARCHIVED = 100_000, 2_000_000
 # The outputs of one vectorized call have about this many numbers at most.
 _BATCH_NUMBERS = 2**24

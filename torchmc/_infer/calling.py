@@ -23,6 +23,8 @@ from torchmc._targets.costly import CostlyTarget
 _COLLECT_SECONDS = 0.1
 # The newest evaluations of an archive that are read: so many rows, or numbers if that is less.
 _STORED_ROWS, _STORED_NUMBERS = 40_000, 2**25
+# A surrogate of this many outputs takes some 2 GB, and minutes. Both grow in proportion.
+_MOST_LEARNED = 20_000
 # Where a run without a budget gives up. Tempering or nested sampling would do as well by then.
 _MOST_EVALUATIONS = 200_000
 
@@ -66,14 +68,16 @@ class CallingEvaluator(Evaluator):
         self._offset = -self._archive.num_written
         self._audit.max_evaluations, self._audit.pay = limit, self._pay
         stack.callback(setattr, self._audit, "pay", None)
+        self._most_learned = MOST_HELD
         if model.simulator and model.may_learn_values:
+            self._most_learned = _MOST_LEARNED
             ledger.reader.most_outputs = MOST_ARCHIVED
             stack.callback(setattr, ledger.reader, "most_outputs", MOST_HELD)
             self._expect(self._archive._layout("outputs").size)
 
     def _expect(self, num_outputs: int) -> None:
         """Of too many outputs, the table keeps the log likelihood, and that is what is learned."""
-        if num_outputs > MOST_HELD and self.model.has_outputs:
+        if num_outputs > self._most_learned and self.model.has_outputs:
             self.model.learn_values()
             self._slow = self.model.slow
 
@@ -159,7 +163,7 @@ class CallingEvaluator(Evaluator):
             settled = False
             for (order, row), evaluation in self._calls.collect(timeout=_COLLECT_SECONDS):
                 order.missing -= 1
-                if evaluation.outputs is not None and evaluation.outputs.size > MOST_HELD:
+                if evaluation.outputs is not None and evaluation.outputs.size > self._most_learned:
                     order.scored[row] = self._tabulate(order.ticket.points[[row]], [evaluation])
                 else:
                     order.calls[row] = evaluation

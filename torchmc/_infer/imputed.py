@@ -43,9 +43,13 @@ class Picks(NamedTuple):
 
 
 def picks_of(check: Check, weights: Tensor, model: Model, table: Evaluated) -> Picks:
+    """Unless every draw is a pick, those far out are left out: their errors tell of no draw."""
     rows, (points, _, heights, *_) = check.real.isfinite().nonzero()[:, 0], check.candidates
+    lowest = heights[systematic(weights, _RAREST)].min()
+    if weights.index_fill(0, rows, 0.0).any():
+        rows = rows[check.real[rows] >= lowest.minimum(check.real[rows].median())]
     places = table.find(points[rows], model.slow)
-    inside = table.log_density >= heights[systematic(weights, _RAREST)].min()
+    inside = table.log_density >= lowest
     others = inside.index_fill(0, places, False).nonzero()[-_MOST_ROWS:, 0]
     found = table.take(torch.cat([places, others]))
     return Picks(rows, found._replace(points=torch.cat([points[rows], table.points[others]])))

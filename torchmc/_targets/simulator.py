@@ -44,9 +44,10 @@ class Simulator(CostlyTarget):
 
     Args:
         simulate: From one point, as NumPy and without the `fast` parameters, to an array or a dict
-            of arrays, with at most 100,000 numbers; or 2,000,000 for `infer`, which then learns
-            just the likelihood. NaN or infinity where the likelihood reads them is a failed run,
-            of zero density. It may return a pair: the outputs, and a dict of derived quantities.
+            of arrays, with at most 100,000 numbers; or 2,000,000 for `infer`, which past 20,000
+            learns just the likelihood. NaN or infinity where the likelihood reads them is a failed
+            run, of zero density. It may return a pair: the outputs, and a dict of derived
+            quantities.
         likelihood: From one point's outputs and all its parameters, as tensors, to the
             `Distribution` of `data` (or a dict of them); with no `data`, to log likelihood terms,
             which are summed. It runs under `torch.vmap`, so it cannot branch on values.
