@@ -16,8 +16,8 @@ from torchmc._engine.emulator import Focus
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.mixture import fit_mixture
 from torchmc._engine.model import Model
+from torchmc._engine.optimiser import Optimum
 from torchmc._engine.pooled_drawing import drawer_for
-from torchmc._engine.search import Optimum
 from torchmc._engine.surrogate import Surrogate, log_likelihoods
 
 # The first temperature is that at which this share of the draws from the prior matter.

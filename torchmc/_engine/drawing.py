@@ -19,7 +19,7 @@ from torchmc._engine.coordinates import TURN
 from torchmc._engine.implicit import Implicit
 from torchmc._engine.mixture import Mixture, blend, fit_mixture, gaussians
 from torchmc._engine.model import Model
-from torchmc._engine.search import Optimum
+from torchmc._engine.optimiser import Optimum
 from torchmc._engine.surrogate import Surrogate
 
 _MOST_LAPLACE = 48

@@ -125,6 +125,7 @@ class Model(ABC):
         simulator: The target, if it is one.
         slow: `[S]`, the columns on which a call's result depends.
         fast: The other columns.
+        independent: The columns that the prior makes independent of all others.
         joint: Whether the prior comes only with a call, and so is part of its result.
         hierarchy: The members of the prior's, if it has one.
         structure: What calls have shown of a simulator under such a prior.
@@ -140,6 +141,7 @@ class Model(ABC):
         is_fast = torch.zeros_like(coordinates.periodic)
         is_fast[_fast_columns(density.target, self.space)] = True
         self.slow, self.fast = (~is_fast).nonzero()[:, 0], is_fast.nonzero()[:, 0]
+        self.independent = self.space.independent_columns()
         self.joint = (
             self.space.free_log_prior(coordinates.centre[None].to(self.space.dtype)) is None
         )

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +31,27 @@ _FIRST_RADIUS, _MAX_RADIUS = 0.7, 2.0
 # A difference spans this share of the posterior's width, and at most so many prior sds.
 _DIFFERENCE, _MAX_DIFFERENCE = 0.1, 0.02
 _TRIALS, _NEWTON_STEPS = 3, 2
+
+
+class Optimum(NamedTuple):
+    """Where runs have ended.
+
+    Attributes:
+        point: `[D]`.
+        value: The objective there.
+        precision: `[D, D]`, of the Gaussian that fits there.
+        hits: How many runs have reached it.
+    """
+
+    point: Tensor
+    value: float
+    precision: Tensor
+    hits: int
+
+    @property
+    def log_mass(self) -> float:
+        """By Laplace's method, up to a constant."""
+        return self.value - torch.linalg.slogdet(self.precision).logabsdet.item() / 2
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torchmc._engine.drawing import Drawer, Particles, laplace
 from torchmc._engine.hierarchy import Hierarchy
 from torchmc._engine.mixture import fit_mixture
 from torchmc._engine.model import Model
+from torchmc._engine.optimiser import Optimum
 from torchmc._engine.pooling import Pooled, Seeds, unfitted
-from torchmc._engine.search import Optimum
 from torchmc._engine.surrogate import Partition, Surrogate
 
 # With fewer members than this, a funnel is mild enough for any mixture.

@@ -1,25 +1,24 @@
 """The search for modes: multistart, with a bound on the basins that it may have missed.
 
-Every draw from the prior is a start, but few are followed. As in multi-level single linkage
-(Rinnooy Kan and Timmer, 1987), one counts as leading to a known optimum unless it stands out: by
-having no better point near it, or by being far higher than a regression on the others predicts.
+Every draw from the prior is a start, but only those that stand out are followed.
 """
 
 import math
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchmc._engine.crossover import crossed
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
-from torchmc._engine.optimiser import Asking, Optimiser, Runs, barrier
+from torchmc._engine.optimiser import Asking, Optimiser, Optimum, Runs, barrier
 from torchmc._engine.probing import probe
+from torchmc._engine.starts import above_optima, above_regression, isolation, spread
 from torchmc._engine.structure import Structure
 from torchmc._engine.verifying import FIRST_DRAWS, verify
-from torchmc.surrogates._emulators.process import fit_process
 
 # A mode matters if Laplace's method gives it no less than this many nats below the largest mass.
 _NEGLIGIBLE = 8.0
@@ -40,27 +39,6 @@ _PLATEAU, _PLATEAU_WORTH = 1.2, 4
 # No more starts are drawn when there are fewer calls than this for each.
 CALLS_PER_START = 3
 _MISS_RATE = 0.05
-
-
-class Optimum(NamedTuple):
-    """Where runs have ended.
-
-    Attributes:
-        point: `[D]`.
-        value: The objective there.
-        precision: `[D, D]`, of the Gaussian that fits there.
-        hits: How many runs have reached it.
-    """
-
-    point: Tensor
-    value: float
-    precision: Tensor
-    hits: int
-
-    @property
-    def log_mass(self) -> float:
-        """By Laplace's method, up to a constant."""
-        return self.value - torch.linalg.slogdet(self.precision).logabsdet.item() / 2
 
 
 class Search:
@@ -84,7 +62,7 @@ class Search:
         self.starts, self.heights, self.urgent = empty, empty[:, 0], empty[:, 0].bool()
         self.optima: list[Optimum] = []
         self.num_drawn = self.num_runs = self.num_iterations = self.num_quiet = 0
-        self._surprises = empty[:, 0]
+        self._num_asked, self._residuals = 0, empty[:, 0]
 
     @property
     def modes(self) -> list[Optimum]:
@@ -186,6 +164,11 @@ class Search:
             self.offer(rows.take(row[None]), urgent=True)
         return higher
 
+    def draw(self, count: int) -> Asking:
+        """Evaluate `count` more starts from the prior."""
+        self.offer((yield spread(self.model, count, self._num_asked)), drawn=True)
+        self._num_asked += count
+
     def run(self, room: Callable[[], float], width: int = 1) -> Asking:
         """Draw and optimise until nothing new turns up.
 
@@ -201,7 +184,7 @@ class Search:
             if room() >= 1 and (count := self._draws_wanted(room(), busy)):
                 if self.model.derivatives and not self.num_drawn:  # they are verified early
                     count = min(count, max(FIRST_DRAWS, width))
-                self.offer((yield self.model.draw_prior(count)), drawn=True)
+                yield from self.draw(count)
                 continue
             if len(self.starts):
                 yield from probe(self.model, self._table)
@@ -242,9 +225,7 @@ class Search:
         chosen = self.urgent.nonzero()[:, 0].tolist()
         rankings = [self._isolated(open_rows).tolist()]
         if self.optima and len(chosen) < count:
-            rankings.append(
-                open_rows[self._surprise()[open_rows].argsort(descending=True)].tolist()
-            )
+            rankings.append(self._surprising(open_rows).tolist())
         for turn in range(self.num_runs + len(chosen), self.num_runs + count):
             ranking = rankings[-1 if turn % 3 else 0] + open_rows.tolist()
             chosen.append(next(row for row in ranking if row not in chosen))
@@ -254,32 +235,25 @@ class Search:
         """The best tenth of `rows`, by their distance to a better start or an optimum."""
         rows = rows[self.heights[rows].argsort(descending=True)[: len(rows) // 10 + 1]]
         ends = [optimum.point[None] for optimum in self.optima]
-        points = torch.cat([*ends, self.starts[~self.heights.isfinite()], self.starts[rows]])
-        features = self.model.features(points)
-        gaps = torch.cdist(features[-len(rows) :], features)
-        later = torch.ones_like(gaps, dtype=torch.bool).triu(len(points) - len(rows))
-        gaps = gaps.masked_fill(later, math.inf).amin(1)
+        others = torch.cat([*ends, self.starts[~self.heights.isfinite()]])
+        gaps = isolation(self.model, self.starts[rows], others)
         # The best start of all stands out, however near it is to another.
         gaps[0] += math.inf if self.num_runs % 6 == 0 else 0
         return rows[gaps.argsort(descending=True)]
 
-    def _surprise(self) -> Tensor:
-        """`[N]`, the leave-one-out residuals of the log of each start's depth."""
-        if len(self._surprises) < len(self.starts) * 0.8:
-            self._surprises = torch.full_like(self.heights, -math.inf)
-            rows = self.heights.isfinite().nonzero()[:, 0]
-            for part in rows.tensor_split(math.ceil(len(rows) / (1.2 * _MANY_STARTS))):
-                points = torch.cat([self.starts[part], *(o.point[None] for o in self.optima)])
-                heights = torch.cat(
-                    [self.heights[part], points.new_tensor([o.value for o in self.optima])]
-                )
-                depths = -(heights.max() - heights + self.model.dim).log()[:, None]
-                features = self.model.features(points)
-                inputs = (features - features.mean(0)).clamp(-10, 10)
-                fit = fit_process(inputs, depths - depths.mean(), 0 * heights, most_rows=300)
-                self._surprises[part] = fit.residuals[: len(part), 0]
-        missing = len(self.starts) - len(self._surprises)
-        return torch.cat([self._surprises, self.heights.new_full((missing,), -math.inf)])
+    def _surprising(self, rows: Tensor) -> Tensor:
+        """`rows`, by how far they lie above what the optima and the other starts predict."""
+        known = self.model, self.starts[rows], self.heights[rows], self.optima
+        if len(self._residuals) < len(self.starts) * 0.8:
+            self._residuals = torch.zeros_like(self.heights).index_put_(
+                (rows,), above_regression(*known)
+            )
+        residuals = pad(self._residuals, (0, len(self.starts) - len(self._residuals)))[rows]
+        excess = above_optima(*known)
+        # Where the optima explain less than the regression does, a start must stand out from both.
+        if not (excess - excess.median()).abs().mean() < residuals.abs().mean():
+            excess = excess.minimum(residuals)
+        return rows[excess.nan_to_num(0.0).argsort(descending=True)]
 
     def _advance(
         self, optimiser: Optimiser, runs: Runs, room: Callable[[], float]
@@ -356,7 +330,7 @@ class Search:
     def pack(self) -> dict[str, Any]:
         counts = {
             key: getattr(self, key)
-            for key in ("num_drawn", "num_runs", "num_iterations", "num_quiet")
+            for key in ("num_drawn", "num_runs", "num_iterations", "num_quiet", "_num_asked")
         }
         starts = {key: getattr(self, key).clone() for key in ("starts", "heights", "urgent")}
         optima, structure = [optimum._asdict() for optimum in self.optima], self.model.structure

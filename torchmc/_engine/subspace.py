@@ -50,6 +50,7 @@ class SubspaceModel(OutputModel):
             len(is_fast),
             *(m.nonzero()[:, 0] for m in (is_fast, ~is_fast)),
         )
+        self.independent = list(range(rank))
         space, self._rest = full.space, None
         if len(self._kept):
             priors = {k: v for k, v in space.stated.items() if k not in whitening.names}

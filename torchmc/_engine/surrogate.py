@@ -12,7 +12,7 @@ from torchmc._engine.adaptation import Wide
 from torchmc._engine.emulator import Emulator, Focus, Method
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
-from torchmc._engine.search import Optimum
+from torchmc._engine.optimiser import Optimum
 
 _MAX_PARTS = 32
 # A network is tried from this many recent rows; with fewer, a process has always been better.

@@ -14,8 +14,8 @@ from torchmc._engine.emulator import Focus
 from torchmc._engine.evaluated import Evaluated
 from torchmc._engine.model import Model
 from torchmc._engine.modes import group
-from torchmc._engine.optimiser import Asking
-from torchmc._engine.search import Optimum, Search
+from torchmc._engine.optimiser import Asking, Optimum
+from torchmc._engine.search import Search
 from torchmc._engine.surrogate import Learner, Surrogate
 from torchmc._infer.evaluator import Evaluator, Ticket
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.model import Model
-from torchmc._engine.search import Optimum
+from torchmc._engine.optimiser import Optimum
 from torchmc._infer.driver import Driver
 
 # The highest so many optima are kept.

@@ -219,6 +219,9 @@ class ModelSpace(Space):
     def free_log_prior(self, position: Tensor) -> None:
         return None
 
+    def independent_columns(self) -> list[int]:
+        return []
+
     def sample_prior(self, count: int) -> Tensor:
         return self._draw(count, skipped=(), laws={})
 

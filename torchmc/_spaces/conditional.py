@@ -160,6 +160,9 @@ class ConditionalSpace(Space):
     def log_jacobian(self, position: Tensor) -> Tensor:
         return sum(self._values(position)[1].values(), super().log_jacobian(position))
 
+    def independent_columns(self) -> list[int]:
+        return []
+
     def sample_prior(self, count: int) -> Tensor:
         values: dict[str, Tensor] = {}
         for name in self._order:

@@ -105,6 +105,9 @@ class CubeSpace(Space):
     def _log_volume(self, position: Tensor) -> Tensor:
         return torch.linalg.slogdet(_jacobian(self._values, position, self._turns)).logabsdet
 
+    def independent_columns(self) -> list[int]:
+        return list(range(self.dim))
+
     def sample_prior(self, count: int) -> Tensor:
         return self._axes.sample_prior(count)
 

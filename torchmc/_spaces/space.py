@@ -224,6 +224,11 @@ class Space:
             kind = type(unwrapped(prior)).__name__
             raise NotImplementedError(f"{name!r}, a {kind}, has no draws") from error
 
+    def independent_columns(self) -> list[int]:
+        """Those that are known to be independent of all the others under the prior."""
+        priors = {name: unwrapped(site.prior) for name, site in self.sites.items()}
+        return self.columns([k for k, prior in priors.items() if prior and not prior.event_shape])
+
     def sample_starts(self, count: int) -> Tensor:
         """As `sample_prior`, for uses that need no exact draws, and so may have cheaper ones."""
         return self.sample_prior(count)
