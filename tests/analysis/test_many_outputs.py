@@ -46,6 +46,10 @@ def test_of_very_many_outputs_the_likelihood_is_learned(tmp_path):
     assert posterior.converged and sizes[0] < 10 and sum(sizes) == posterior.num_evaluations
     assert abs(posterior.weights @ (posterior.samples["x"] > 1).double() - 0.5) < posterior.error
     assert (tmp_path / "run.pt").stat().st_size < 2e7
+    prediction = mc.predict(posterior.resample(), target, num_samples=40)
+    assert prediction.outputs["field"][:, -1].allclose(x := prediction.samples["x"])
+    assert abs(x.mean() - 1) < 4 * (1 / 3 / 40) ** 0.5
+    assert mc.diagnose(posterior).num_observations == 1
 
 
 def test_a_prediction_of_many_outputs_has_fewer_draws_or_is_refused():

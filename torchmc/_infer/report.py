@@ -16,7 +16,7 @@ from torchmc._engine.model import Model
 from torchmc._engine.modes import Groups, group
 from torchmc._infer.driver import Driver
 from torchmc._infer.evaluator import Evaluator
-from torchmc._infer.imputed import Picks, impute, misses, outlying, picks_of
+from torchmc._infer.imputed import Picks, impute, misses, outlying, picks_of, real_draws
 from torchmc._results.particles import make_result
 from torchmc._results.posterior import Posterior
 from torchmc._targets.costly import CostlyTarget
@@ -81,6 +81,8 @@ def report(driver: Driver, *, final: bool) -> dict[str, Any]:
         result |= _derived(driver, groups, draws, picks, sources[kept])
         if model.has_outputs:
             result |= _outputs(driver, check, verdict, groups, draws, picks, sources[kept])
+        elif model.simulator and (real := check.judge(driver.tolerance, exact=True)):
+            result["real"] = None if verdict.exact else real_draws(result, real.weights[kept])
     return result
 
 
@@ -100,8 +102,7 @@ def posterior_of(
     )
     log_likelihood, zeros = None, torch.zeros_like(log_prob)
     if not model.joint:
-        parts = position.split(_PLAIN_NUMBERS // position.shape[1])
-        log_likelihood = log_prob - torch.cat([model.space.free_log_prior(p) for p in parts])  # type: ignore[misc]
+        log_likelihood = (draws.log_density - model.log_prior(draws.points)).to(log_prob)
     result = make_result(
         model.space,
         State(position, log_prob, zeros, zeros + 1, {}),
