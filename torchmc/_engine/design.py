@@ -26,6 +26,8 @@ _FIRST_SHARE = 0.3
 _ALLOWED_SD = 2.0
 # which is lower by a factor in this range. At a tenth of it, no calls are made.
 _COOLING = 2.0, 30.0
+# Each point of a wave is chosen among so many.
+_CHOICE = 10
 # The support has grown if over `_GROWN` of the draws lie where `_RIM` of the last design did.
 _RIM, _GROWN = 0.01, 0.04
 
@@ -106,9 +108,8 @@ class Design:
         """`count` distinct particles, each with a chance in proportion to its uncertainty."""
         hot = self.drawer.hot
         points = torch.cat([hot.points, *([cold.points] if cold else [])]).unique(dim=0)
-        if count > len(points) // 3:
-            more = (hot.implicit or hot.mixture).sample(count)
-            points = torch.cat([points, more[self.model.coordinates.contains(more)]])
+        if (lacking := _CHOICE * count - len(points)) > 0:
+            points = torch.cat([points, self.drawer.more(surrogate, lacking)])
         terms = surrogate(points)
         success = terms.log_success.exp()
         variance = (self.beta * surrogate.sd(points)).square()

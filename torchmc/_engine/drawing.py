@@ -129,6 +129,17 @@ class Drawer:
         rows = systematic(weights, self._size)[torch.randperm(self._size, device=points.device)]
         return Particles(points[rows], fit_mixture(mixture, points, weights, split=True))
 
+    def more(self, surrogate: Surrogate, count: int) -> Tensor:
+        """Up to `count` distinct points, which lie a little wider than the population."""
+        proposal = self.hot.implicit or self.hot.mixture
+        if self._flow is not None:
+            proposal = self._flow.proposal(proposal)
+        points, ratios, _ = weighed(proposal, surrogate.at(self.beta), 2 * count)
+        if not len(points):
+            return points
+        weights = (flatten_to_size(ratios, len(points) / 4) * ratios).softmax(0)
+        return points[systematic(weights, count).unique()]
+
     def cold(self, surrogate: Surrogate, modes: Sequence[Optimum]) -> Particles:
         """A population of the surrogate posterior itself."""
         return self._draw(surrogate, modes, 1.0)

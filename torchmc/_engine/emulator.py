@@ -99,7 +99,7 @@ class Emulator:
             wanted = (matters | focus.recent[rows])[kept]
             self.regression = BlockRegression(data, wanted, groups.sum(1).tolist(), ranks)
         elif method == "network":
-            self.regression = NetworkRegression(data, self._start(data, table, earlier))
+            self.regression = self._network(data, table, earlier)
         elif slopes is not None:
             self.regression = SlopeRegression(data, torch.linalg.solve(self._whitening, slopes))
         else:
@@ -158,11 +158,10 @@ class Emulator:
     def _white(self, features: Tensor) -> Tensor:
         return (features - self._origin) @ self._whitening
 
-    def _start(self, data: Training, table: Evaluated, earlier: "Emulator | None") -> Network:
+    def _network(self, data: Training, table: Evaluated, earlier: "Emulator | None") -> Regression:
         if earlier is None or not isinstance(earlier.regression, NetworkRegression):
-            return new_network(
-                data.inputs, data.targets.shape[1] if self.model.has_outputs else None
-            )
+            width = data.targets.shape[1] if self.model.has_outputs else None
+            return NetworkRegression(data, new_network(data.inputs, width))
         linear = torch.linalg.inv(self._whitening) @ earlier._whitening
         inputs = torch.cat([linear, earlier._white(self._origin[None])])
         weights = (1 + data.slack[:, None]) ** -2
@@ -170,7 +169,8 @@ class Emulator:
         gram = old.T @ old
         gram.diagonal().add_(1e-9 * gram.trace())
         targets = torch.linalg.solve(gram, old.T @ (data.targets * weights))
-        return carried_over(earlier.regression.network, inputs, targets)
+        start = carried_over(earlier.regression.network, inputs, targets)
+        return NetworkRegression(data, start, earlier.regression.next_decay)
 
     def _calibrate(
         self,

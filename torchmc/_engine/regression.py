@@ -19,6 +19,9 @@ _HELD_OUT = 10
 _LEAST_STEPS, _ROWS_PER_STEP, _MOST_STEPS = 400, 2, 4000
 # Long steps and decay keep a network of outputs smooth, at a third of the error on held-out rows.
 _SMOOTHING = Pace(256, 0.025, 30, 0.07)
+# But where held-out rows are missed by under the first of these times the error of the others,
+# decay is what holds the fit back, and it falls by a factor. Over the second, it rises again.
+_GAPS, _DECAY_FACTOR, _LEAST_DECAY = (1.5, 3.0), 3.0, 1e-3
 # The usual and the most numbers that a process takes as slopes, each at the cost of a row.
 _SLOPES = 900, 2400
 
@@ -104,9 +107,10 @@ class NetworkRegression(Regression):
 
     Args:
         start: A network to train further, or a new one.
+        decay: The `next_decay` of the fit before.
     """
 
-    def __init__(self, data: Training, start: Network) -> None:
+    def __init__(self, data: Training, start: Network, decay: float = _SMOOTHING.decay) -> None:
         held = data.rows % _HELD_OUT == 0
         inputs, targets, slack, _ = (part[~held] for part in data)
         weights, wanted = 1 / (1 + slack), targets.float()
@@ -120,14 +124,18 @@ class NetworkRegression(Regression):
         if start.squares:
             self.network = train(start, inputs, loss, weights, steps)
         else:
-            self.network = train(start, inputs, loss, weights, steps + _LEAST_STEPS, _SMOOTHING)
+            pace = _SMOOTHING._replace(decay=decay)
+            self.network = train(start, inputs, loss, weights, steps + _LEAST_STEPS, pace)
         units = self.network.units(inputs) * weights[:, None] ** 2
         sizes, turn = torch.linalg.eigh(units.T @ units)
         self._whitening = turn * (sizes + 1e-7 * sizes[-1]).rsqrt()
-        self._floor = len(sizes) / weights.sum()
         self.tested = held.nonzero()[:, 0]
-        self.residuals = data.targets[held] - self.mean(data.inputs[held])
-        self.variances = self.variance(data.inputs[held])
+        residuals = data.targets - self.mean(data.inputs)
+        self.residuals, self.variances = residuals[held], self.variance(data.inputs[held])
+        misses, close = residuals.norm(dim=1), data.slack == 0
+        gap = (misses[close & held].mean() / misses[close & ~held].mean()).item()
+        factor = _DECAY_FACTOR ** ((gap > _GAPS[1]) - (gap < _GAPS[0]))
+        self.next_decay = min(max(factor * decay, _LEAST_DECAY), _SMOOTHING.decay)
 
     def mean(self, inputs: Tensor) -> Tensor:
         return self.network(inputs)
@@ -136,7 +144,7 @@ class NetworkRegression(Regression):
         return self.network.linearised(inputs)
 
     def variance(self, inputs: Tensor) -> Tensor:
-        return (self.network.units(inputs) @ self._whitening).square().sum(1) + self._floor
+        return (self.network.units(inputs) @ self._whitening).square().sum(1)
 
 
 def fit_classifier(inputs: Tensor, labels: Tensor) -> Network:
