@@ -29,4 +29,4 @@ def test_proposals_that_got_nowhere_do_not_shrink_the_typical_cloud():
     learner = Learner(mc.surrogates.ValueRegression(), state, 4, frozen=False)
     learner.evaluated.append(state_at(state.position[:1].expand(200, -1)))
     learner.visited.append(state)
-    assert (learner.fit(state, 100, 0.0, final=False).std(0) > 0.5e-3).all()
+    assert (learner.fit(state, 100, final=False).std(0) > 0.5e-3).all()

@@ -62,6 +62,10 @@ class Kernel(Stateful):
         """Whether its adapter can `begin_at` several modes, and it then moves between them."""
         return False
 
+    def _keeps_modes(self) -> bool:
+        """Whether it has found those modes to be separate."""
+        return False
+
     def _cost(self) -> int:
         """The most evaluations per chain that the next step can make."""
         return 1

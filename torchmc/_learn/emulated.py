@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmc._core.state import Evaluate, State
 from torchmc._core.stateful import keys
 from torchmc._spaces.space import Space
+from torchmc._targets.density import Density
 from torchmc._targets.simulator import Simulator
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._component import Component
@@ -29,7 +30,7 @@ from torchmc.surrogates._values.walls import Walls
 # The key in `State.extras` of a simulator's outputs `[C, M]`.
 OUTPUTS = "outputs"
 # A process learns a metric with D x D entries, which beyond this costs more than it saves.
-MAX_SLOW = 40
+_MAX_SLOW = 40
 _MAX_ROWS, _MAX_NUMBERS = 1000, 2**23
 # Outputs that autograd holds at once.
 _BLOCK = 2**21
@@ -61,6 +62,7 @@ class EmulatedPosterior(Surrogate):
     _uses_values = True
     table: Tensor
     guided: bool
+    anchors: Tensor
     origin: Tensor
     whitening: Tensor
     low: Tensor
@@ -73,18 +75,22 @@ class EmulatedPosterior(Surrogate):
         vars(self)["simulator"] = simulator
         self.space, self.walls, self.guide = space, Walls(), ValueRegression()
         self.guide._noise = _GUIDE_ERROR / 3  # a better guide is not worth training for
-        self.slow = torch.tensor(slow_columns(simulator, space), device=space.device)
+        self.slow = torch.tensor(space.columns(simulator._slow), device=space.device)
         empty = torch.empty(0, dtype=torch.float64, device=space.device)
         self._keep(table=empty, **dict.fromkeys(_PARTS.split(), empty))
         self._keep(error=math.nan, guided=False)
 
     @property
     def _has_modes(self) -> bool:
-        return len(self.guide._components()) > 1
+        """Also true until the first process, if the guide began with modes that have merged."""
+        return self.guide.fitted and not len(self.anchors)
 
     def _begin(self, *modes: Tensor) -> None:  # type: ignore[override]
         self.guide._begin(*modes)
         self._dim = self.guide._dim
+
+    def _merge(self, draws: Tensor) -> None:
+        self.guide._merge(draws)
 
     def add(self, position: Tensor, outputs: Tensor) -> None:
         """Note simulations, with NaN `outputs` for those that failed."""
@@ -111,7 +117,7 @@ class EmulatedPosterior(Surrogate):
         self, points: Any, values: Any = None, *, level: float | None = None, margin: float = 0.1
     ) -> Self:
         """Fit to the table. The best of `points` lends the fast parameters that rank its rows."""
-        if self._has_modes:
+        if len(self.guide._components()) > 1:
             self.error = self.guide.refit(points, values, level=level, margin=margin).error
             return self
         if len(self.table) < len(self.slow) + 2:
@@ -220,9 +226,11 @@ class _Guided(Component):
         return self.emulator._cost()
 
 
-def slow_columns(simulator: Simulator, space: Space) -> list[int]:
-    """The coordinates that reach the simulation."""
-    return [i for name in simulator._slow for i in range(space.dim)[space.sites[name].columns]]
+def emulator_for(density: Density) -> EmulatedPosterior | None:
+    """None unless the target is a simulator with few enough slow parameters."""
+    target, space = density.target, density.space
+    suits = isinstance(target, Simulator) and len(space.columns(target._slow)) <= _MAX_SLOW
+    return EmulatedPosterior(cast(Simulator, target), space) if suits else None
 
 
 def _distinct(table: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,9 @@ from torch import Tensor
 from torchmc._core.state import State, take
 from torchmc._core.stateful import Stateful, keys
 from torchmc._learn.history import History
-from torchmc._learn.probes import FEWEST_TO_PROBE, probes
 from torchmc.surrogates._base import Surrogate
 from torchmc.surrogates._values.cloud import depths_below, quadratic_size
 
-# A fit that is too low by this many nats holds chains, but the walk frees them within e^4 steps.
-_SURPRISE, _LONGEST_STAY = 0.3, 4.0
 # For a Gaussian, this share of the draws lies about one unit of `depths_below` down.
 _DEEPEST_SHARE = 0.025
 # A shortfall is large if this share of so many states have a larger, through noise or a rough fit.
@@ -22,7 +19,7 @@ _RARE_SHARE, _RECENT_STATES = 0.1, 500
 # The factors by which the points grow from fit to fit.
 _ROUND, _SHORT_ROUND = 1.35, 1.15
 # A fit is exact if it foresees nearly all of so many values to within this many nats.
-_FEWEST_TO_TEST, _EXACT = 100, 0.01
+FEWEST_TO_TEST, EXACT = 100, 0.01
 
 
 def history_size(dim: int) -> int:
@@ -51,27 +48,24 @@ class Learner(Stateful):
         level: The typical log density at the last fit.
         span: How far below that level the draws reach: far, in a funnel or in heavy tails.
         noise: The standard deviation of the values, if it has been measured.
+        bias: What that noise takes from the log acceptance ratio.
         calm: The number of fits since the level last moved.
         recalled: How many of the evaluations came from earlier runs.
         remote: How many of those lie far from this run's typical set.
-        exact: Whether the fit that was last tested foresaw nearly every value, as for a Gaussian.
-        stickiness: Roughly the share of its steps that a chain would be held where it was too low.
     """
 
-    _keys = keys(
-        "evaluated visited level span noise calm last_fit next_fit recalled remote exact stickiness"
-    )
+    _keys = keys("evaluated visited level span noise bias calm last_fit next_fit recalled remote")
+    _retired = "exact stickiness"
     surrogate: Surrogate
     level: float
     span: float
     noise: float
+    bias: float
     calm: int
     last_fit: int
     next_fit: int
     recalled: int
     remote: int
-    exact: bool
-    stickiness: float
 
     def __init__(self, surrogate: Surrogate, state: State, dim: int, *, frozen: bool) -> None:
         super().__init__()
@@ -82,7 +76,7 @@ class Learner(Stateful):
         self.evaluated, self.visited = (History(state, history_size(dim)) for _ in range(2))
         self.evaluated.append(state)
         self._keep(level=-math.inf, span=0.0, noise=0.0, calm=0, last_fit=0, next_fit=0)
-        self._keep(recalled=0, remote=0, exact=False, stickiness=0.0)
+        self._keep(recalled=0, remote=0, bias=0.0)
 
     @property
     def seen(self) -> int:
@@ -115,11 +109,11 @@ class Learner(Stateful):
     @property
     def has_true_form(self) -> bool:
         """Whether the fit's errors are no more than rounding."""
-        return self.surrogate.error < _EXACT / 100
+        return self.surrogate.error < EXACT / 100
 
-    def typical_level(self, beta: Tensor, recent: int, bias: float) -> float:
+    def typical_level(self, beta: Tensor, recent: int) -> float:
         """The median log density of the last `recent` states, less what noise adds to it."""
-        return self.visited.latest(beta, recent)[1].median().item() - bias
+        return self.visited.latest(beta, recent)[1].median().item() - self.bias
 
     def take_over(self, known: State, *, noisy: bool) -> State:
         """Add evaluations of earlier runs, and return those that look typical."""
@@ -141,49 +135,36 @@ class Learner(Stateful):
         # Values are true wherever they were taken, but draws only once the chains have settled.
         return enough and (self.on_values or progress > 0.3)
 
-    def test(self, beta: Tensor, bias: float) -> None:
-        """Judge the last fit by the values that have come in since."""
-        self.exact = False
-        if not (self.on_values and self.surrogate.fitted and self.fresh >= _FEWEST_TO_TEST):
-            return
-        surrogate, (points, values) = self.surrogate, self.evaluated.latest(beta, self.fresh)
-        residuals = values - surrogate._log_density(points)
-        residuals = residuals - residuals.nanmedian()
-        self.exact = bool((residuals.abs() < _EXACT).double().mean() > 0.95)
-        states, heights = self.visited.latest(beta, _RECENT_STATES)
-        level = (heights - surrogate._offsets(states)).median().item() - bias
-        rarity = depths_below(level, values - surrogate._offsets(points), self.dim, 1)[0].square()
-        # A chain stays for about exp(shortfall) steps, at a point that it seldom finds if deep.
-        shortfalls = residuals - 3 * math.sqrt(bias)
-        stays = (2 * (shortfalls.clamp(max=_LONGEST_STAY) - rarity)).exp()
-        found = stays[shortfalls - rarity > _SURPRISE].sum().item() / self.fresh
-        # Noise hides all but gross faults, so that it takes up to three quiet rounds to forget one.
-        self.stickiness = max(found, min(bias, 1.0) * min(self.stickiness, 16.0) / 3)
+    def has_risen(self, state: State) -> bool:
+        """Whether the chains have climbed since the last fit."""
+        level = self.typical_level(state.beta[0], max(len(state.position), 100))
+        return level - self.level > self.drift and not self.has_modes
+
+    def recent_states(self, beta: Tensor) -> tuple[Tensor, Tensor]:
+        return self.visited.latest(beta, _RECENT_STATES)
 
     def large_shortfall(self, beta: Tensor) -> float:
         """A log density less its fit that few recent states exceed; inf if it fits no values."""
         if not (self.on_values and self.surrogate.fitted and len(self.visited)):
             return math.inf
-        points, values = self.visited.latest(beta, _RECENT_STATES)
+        points, values = self.recent_states(beta)
         shortfalls = values - self.surrogate._log_density(points)
         return shortfalls.nanquantile(1 - _RARE_SHARE).nan_to_num(math.inf).item()
 
-    def probes(self, beta: Tensor, count: int) -> Tensor | None:
-        """`count` points just beyond the typical ones, if there are enough of those to tell."""
+    def typical(self, beta: Tensor) -> tuple[Tensor, Tensor]:
+        """The evaluations that lie about as high as draws do."""
         points, values = self.evaluated.latest(beta)
-        typical = depths_below(self.level, values, self.dim, 1, self.span)[0] <= 1
-        if typical.sum() < FEWEST_TO_PROBE:
-            return None
-        return probes(self.surrogate._components()[0], points[typical], values[typical], count)
+        rows = depths_below(self.level, values, self.dim, 1, self.span)[0] <= 1
+        return points[rows], values[rows]
 
-    def advance(self, state: State, bias: float, *, final: bool) -> Tensor | None:
+    def advance(self, state: State, *, final: bool) -> Tensor | None:
         """Refit during MCMC as `fit` does, and plan the next fit."""
         level = self.level
         recent = max(len(state.position), min(self.fresh, 1000) // 2, 10)
         if self.calm > 1:  # until then, low states may be on their way up
             values = self.visited.latest(state.beta[0], max(recent, self.spent // 3))[1]
             self.span = (values.median() - values.quantile(_DEEPEST_SHARE)).nan_to_num(0, 0).item()
-        cloud = self.fit(state, recent, bias, final=final)
+        cloud = self.fit(state, recent, final=final)
         moved = abs(self.level - level) > self.drift and not self.has_modes
         self.calm = 0 if moved else self.calm + 1
         self.plan()
@@ -201,25 +182,27 @@ class Learner(Stateful):
         if seen < first_dense:
             self.next_fit = min(self.next_fit, first_dense)
         if self.has_true_form:  # it only has to be tested
-            self.next_fit = min(self.next_fit, seen + _FEWEST_TO_TEST)
+            self.next_fit = min(self.next_fit, seen + FEWEST_TO_TEST)
 
-    def fit(self, state: State, recent: int, bias: float, *, final: bool) -> Tensor | None:
+    def fit(self, state: State, recent: int, *, final: bool) -> Tensor | None:
         """Refit at the level of the last `recent` states, and return typical points `[N, dim]`.
 
         A history too degenerate to fit gives None, and leaves the last fit in force.
         """
         beta = state.beta[0]
-        self.level = self.typical_level(beta, recent, bias)
+        if self.has_modes:
+            self.surrogate._merge(self.recent_states(beta)[0])
+        self.level = self.typical_level(beta, recent)
         try:
             if self.on_values:
-                return self._fit_values(beta, bias, final=final)
+                return self._fit_values(beta, final=final)
             return self._fit_draws(beta, len(state.position))
         except torch.linalg.LinAlgError:
             return None
         finally:
             self.surrogate._noise = self.surrogate._span = 0.0
 
-    def _fit_values(self, beta: Tensor, bias: float, *, final: bool) -> Tensor:
+    def _fit_values(self, beta: Tensor, *, final: bool) -> Tensor:
         """Fit to all evaluations, and return recent typical points."""
         points, values = _without_repeats(*self.evaluated.latest(beta))
         depths = depths_below(self.level, values, self.dim, 4 * self.dim + 10, self.span)[0]
@@ -229,7 +212,8 @@ class Learner(Stateful):
         # While it is still learning, the fit is encouraged to lead beyond the points seen.
         margin = 0.15 if final else 0.4 if self.calm else 1.0
         # `bias` grows to the variance of the noise only as chains get lucky.
-        self.surrogate._noise, self.surrogate._span = max(math.sqrt(bias), self.noise), self.span
+        self.surrogate._noise = max(math.sqrt(self.bias), self.noise)
+        self.surrogate._span = self.span
         self.surrogate.refit(points, values, level=self.level, margin=margin)
         cloud = cloud[-max(min(len(cloud) // 2, 1500), 10 * self.dim + 20) :]
         if final and self.surrogate.fitted:

@@ -10,7 +10,6 @@ from torchmc.surrogates._component import Component
 
 # An end is judged by its outermost few points, and its trend by so many, or by this share.
 _IN_FRONT, _BEHIND, _BEHIND_SHARE = 5, 60, 0.3
-FEWEST_TO_PROBE = 2 * _BEHIND
 # A probe is at most this many sds past an end, and keeps this much of one point's own offset.
 _STRIDE, _SCATTER = 0.6, 0.6
 # Points count less with their distance from the end, over a length that is drawn from this range
@@ -18,7 +17,7 @@ _STRIDE, _SCATTER = 0.6, 0.6
 _REACHES = 0.05, 1.0
 
 
-def probes(part: Component, points: Tensor, values: Tensor, count: int) -> Tensor:
+def probes(part: Component, points: Tensor, values: Tensor, count: int) -> Tensor | None:
     """`count` points, each on the trend of the `points` `[N, D]` at one end of one coordinate.
 
     An end is chosen by how high it still is, so tails that are known get few. Half of the trends
@@ -26,7 +25,12 @@ def probes(part: Component, points: Tensor, values: Tensor, count: int) -> Tenso
 
     Args:
         values: `[N]`, the log densities of the points, which are typical ones.
+
+    Returns:
+        None if the points are too few to tell.
     """
+    if len(points) < 2 * _BEHIND:
+        return None
     latents, log_volume = part.latent(points)
     heights, dim = (values - log_volume).nan_to_num(-1e9, -1e9, -1e9), points.shape[1]
     fronts = torch.cat([points.topk(_IN_FRONT, 0, side).indices for side in (True, False)], 1)

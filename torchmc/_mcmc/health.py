@@ -49,7 +49,8 @@ def diagnose_sampler(
         *rounding_warnings(state.log_likelihood),
         *_noise(sampler, longest_stay),
         *sampler.kernel._warnings(),
-        *sampler.search.warnings(),
+        *(sampler.search.warnings() if sampler.kernel._keeps_modes() else ()),
+        *sampler.frontier.warnings(sampler.density.space),
         *(() if sampler.seams is None else sampler.seams.warnings()),
         *_stuck(sampler, len(state.position), longest_stay, num_steps),
     ]

@@ -131,6 +131,7 @@ class Run:
         return {
             **self._fixed,
             **tuning,
+            "tuning": tuning["tuning"] | {"frontier": save(self.sampler.frontier)},
             "state": pack_state(self.state),
             "tally": pack_tally(self.density),
             "compiler": self.sampler.compiler.level,

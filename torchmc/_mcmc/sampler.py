@@ -10,6 +10,8 @@ from torchmc._core.stateful import Stateful, keys
 from torchmc._core.threads import threads_for
 from torchmc._kernels.base import Kernel, Phase
 from torchmc._kernels.kernel_hmc import KernelHMC
+from torchmc._kernels.kernel_hmc.frontier import Frontier
+from torchmc._kernels.kernel_hmc.scoreboard import MixtureInfo
 from torchmc._kernels.metropolis import Move, metropolis, with_threshold
 from torchmc._learn.leash import Leash
 from torchmc._learn.modes import ModeSearch
@@ -54,7 +56,7 @@ class Sampler(Stateful):
     """
 
     _keys = keys(
-        "kernel adapter tally noise leash search survey compiler seams",
+        "kernel adapter tally noise leash search survey compiler seams frontier",
         "warming_up warmup_steps num_warmup doubled tuned_since size stale",
     )
     warming_up: bool
@@ -82,6 +84,7 @@ class Sampler(Stateful):
         self.flexible, self.warmup_evaluations = flexible, warmup_evaluations
         self.noise = NoiseGauge(state.log_likelihood) if density.traits.noisy else None
         self.seams = Seams(density.space, state) if density.space.circles else None
+        self.frontier = Frontier(state)
         self._keep(warming_up=True, warmup_steps=0, num_warmup=num_warmup, doubled=False)
         self._keep(size=math.inf, stale=False)
         share = kernel._takes_modes() * (_SEARCH_EXTRA if flexible else _SEARCH_SHARE)
@@ -132,6 +135,8 @@ class Sampler(Stateful):
         new, info = self.compiler.step(state, steps_left)
         if self.seams is not None:
             self.seams.note(new)
+        if isinstance(info, MixtureInfo):
+            self.frontier.note(new, info)
         if self.kernel.adaptation == "vanishing" and self.adapter is not None:
             self.adapter.follow(self.kernel, state, new, info)
         return new, info

@@ -156,6 +156,9 @@ class Surrogate(Stateful):
     ) -> None:
         """Before any fit, take in the `Modes` of a search. Refits keep a part for each."""
 
+    def _merge(self, draws: Tensor) -> None:
+        """Before a refit, drop a part whose `draws` `[N, D]` show it to be no separate mode."""
+
     def _polish(self, typical: Tensor) -> None:
         """Prepare a fit that is meant to be the last for long use around `typical` points."""
 

@@ -95,6 +95,9 @@ class KernelHMC(Dynamics):
         own = self._may_emulate or type(self.surrogate) is ValueRegression
         return own and not (self.plain or self._frozen)
 
+    def _keeps_modes(self) -> bool:
+        return len(self._components()) > 1
+
     def _overfits(self, dim: int, count: int) -> bool:
         return not self.surrogate.uses_values
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from torchmc._core.state import State
 from torchmc._kernels.kernel_hmc.dynamics import Dynamics, energy_released
 from torchmc._kernels.kernel_hmc.jumps import Place, Tempering
+from torchmc._kernels.kernel_hmc.scoreboard import FULL, WALK, MixtureInfo, Scoreboard
 from torchmc._learn.covariance import cholesky_or, shrunk_covariance
 from torchmc.surrogates._component import Component
 
@@ -25,16 +27,35 @@ _MOST_DIM_TO_JUMP, _MOST_STAY = 20, 0.4
 # The surrogate is drawn by so many walkers in each component, in so many segments, and again
 # while they spread much wider.
 _NUM_WALKERS, _NUM_SEGMENTS, _MOST_PASSES = 400, 4, 3
+# A fit is still growing if this share of its draws lie past where it is trusted.
+_BEYOND = 0.01
+# With a poor surrogate a move is a random walk on its error, and has the same best acceptance.
+# It is given as a share of that of short moves, since on a rough target no length reaches it.
+_LEAST_ACCEPTANCE = 0.3
 
 
-def tune(kernel: Dynamics, cloud: Tensor, miss: float) -> float:
+def steer(
+    kernel: Dynamics, scores: Scoreboard, old: State, info: MixtureInfo, target: float, gain: float
+) -> None:
+    """Score a step, and adjust the walk towards its `target` acceptance, and the trajectories."""
+    offset = (info.proposed.position - old.position).T
+    offset = torch.linalg.solve_triangular(kernel.scale_tril, offset, upper=False)
+    jump = (info.accepted * offset.square().mean(0).clamp(max=4)).nan_to_num(0.0)
+    count, accepted, _ = scores.add(info.kind, info.accept_prob, jump)
+    gain *= 3 / max(len(jump), 8)
+    kernel.scale.mul_((min(0.2, gain) * (accepted[WALK] - target * count[WALK])).exp())
+    surplus = accepted[FULL] - _LEAST_ACCEPTANCE * scores.short_acceptance * count[FULL]
+    kernel.reach.mul_((gain * surplus).exp()).clamp_(1e-3, 1.0)
+
+
+def tune(kernel: Dynamics, cloud: Tensor, miss: float) -> bool:
     """Tune `kernel` for `cloud`, typical points followed by any Gibbs context, `[N, J]`.
 
     Args:
         miss: The share of moves that the target rejects. The more, the less mixing is worth.
 
     Returns:
-        The largest share of a component's draws that lie beyond where its fit is trusted.
+        Whether some component has mass beyond where its fit is trusted.
     """
     parts, dim = kernel._components(), kernel.mass_roots.shape[2]
     clouds = [part.cloud for part in parts] if len(parts) > 1 else [parts[0].latent(cloud)[0]]
@@ -64,7 +85,7 @@ def tune(kernel: Dynamics, cloud: Tensor, miss: float) -> float:
         kernel.walk_roots = walk_roots  # the walk is for when the surrogate is wrong
     needed = math.ceil(math.log(goal) / math.log(memory))
     kernel.num_segments = max(1, min(needed, _most_steps(kernel) // kernel.num_leaps))
-    return beyond
+    return beyond > _BEYOND
 
 
 def _most_steps(kernel: Dynamics) -> int:

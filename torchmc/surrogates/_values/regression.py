@@ -17,6 +17,9 @@ from torchmc.surrogates._values.mode import Hints, ModeFit
 
 # A point teaches each mode that explains at least this share of its density.
 _LEAST_SHARE = 0.02
+# Two parts are one mode if this share of the smaller one's draws might as well be the other's. For
+# two copies it is a half. It takes so many draws to tell.
+_OVERLAP, _FEWEST_DRAWS = 0.2, 10
 
 
 class ValueRegression(Surrogate):
@@ -102,6 +105,17 @@ class ValueRegression(Surrogate):
         errors = [mode.error for mode in self._modes if not math.isnan(mode.error)]
         self._dim, self.error = dim, sum(errors) / len(errors) if errors else math.nan
         return self
+
+    def _merge(self, draws: Tensor) -> None:
+        """A search ends at several points of one bent ridge, or down one funnel's neck."""
+        while len(self._modes) > 1:
+            shares = self._log_parts(draws)[0].softmax(0).nan_to_num(0.0)
+            sizes, order = shares.sum(1).sort(stable=True)
+            common = (shares[order] @ shares[order].T).triu(1).amax(1)
+            overlap, row = (common / sizes.clamp(min=_FEWEST_DRAWS)).max(0)
+            if overlap < _OVERLAP:
+                return
+            del self._modes[int(order[row])]
 
     def _refit_modes(self, points: Tensor, values: Tensor, margin: float, hints: Hints) -> None:
         """One round of EM: each part learns the share of the density that it now explains."""
