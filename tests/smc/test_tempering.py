@@ -39,8 +39,8 @@ CASES = [(name, 0.0) for name in MOVES] + [(name, 0.8) for name in list(MOVES)[:
 @pytest.fixture
 def unchecked(monkeypatch):
     """As with hundreds of parameters: no search, and no check to make up for a faulty move."""
-    for module in "search", "closing":
-        monkeypatch.setattr(f"torchmc._smc.{module}._MOST_DIM", 0)
+    for limit in "search.MOST_DIM", "closing._MOST_DIM":
+        monkeypatch.setattr(f"torchmc._smc.{limit}", 0)
 
 
 @pytest.mark.parametrize(("name", "noise"), CASES)

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from torchmc._core.state import Evaluate, Info, State, shift_ratio
 from torchmc._core.stateful import Stateful, keys
-from torchmc._learn.modes import Modes
+from torchmc._learn.searching import Modes
 from torchmc._targets.density import Density, Traits
 
 

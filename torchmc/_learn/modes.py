@@ -1,9 +1,9 @@
 """The first stage of warm-up: the engine's search for modes, a few evaluations at a time."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,16 +11,19 @@ from torch import Tensor
 from torchmc._core.rng import aside
 from torchmc._core.state import Evaluate, State, select
 from torchmc._core.stateful import Stateful, keys
+from torchmc._core.weights import log_mean_exp
 from torchmc._engine.coordinates import Coordinates, fit_coordinates
 from torchmc._engine.evaluated import Evaluated, joined
-from torchmc._engine.model import ValueModel, model_of
-from torchmc._engine.optimiser import Asking, Optimiser, barrier
-from torchmc._engine.search import Optimum, Search
+from torchmc._engine.model import Model, ValueModel, model_of
+from torchmc._engine.optimiser import Asking, Optimiser
 from torchmc._learn.scale_search import guess_scales
+from torchmc._learn.searching import MOST_DIM, Modes, Searching, as_rows
+from torchmc._spaces.space import Space
 from torchmc._targets.density import Density
+from torchmc._targets.target import Target
 
 # One optimisation takes some tens of evaluations for each parameter, and ends with D^2 / 2 more.
-_MOST_DIM, _LEAST_PER_PARAMETER = 64, 60
+_LEAST_PER_PARAMETER = 60
 # From a prior, the search goes on until it has used this share of its allowance, or so many runs.
 _LEAST_SHARE, _ENOUGH_RUNS = 0.7, 50
 # A run that is under way when the allowance ends may take this much longer.
@@ -40,48 +43,81 @@ _SCATTER = 0.1
 _FEW_DRAWS = 64
 
 
-class Modes(NamedTuple):
-    """K Laplace approximations, largest first, and what is known of the prior.
-
-    Attributes:
-        centres: `[K, D]`, as positions.
-        roots: `[K, D, D]`, of the covariances.
-        heights: `[K]`, the log densities at the centres.
-        flat: `[D]`, as in `Coordinates`, and so are the `spans`.
-    """
-
-    centres: Tensor
-    roots: Tensor
-    heights: Tensor
-    flat: Tensor
-    spans: Tensor
-
-
 def are_scattered(position: Tensor) -> bool:
     """Whether the starts `[C, D]` are more than copies of one point."""
     size = position[0].abs().where(position[0] != 0, 1.0)
     return bool(((position - position[0]).abs() > _SAME_START * size).any())
 
 
-class _Values(ValueModel):
-    """A target as a kernel sees it, by its log density alone. Starts may stand in for a prior."""
-
-    def __init__(self, density: Density, coordinates: Coordinates, *, proper: bool) -> None:
-        super().__init__(density, coordinates)
-        self.proper, self.simulator = proper, None
-        self.slow, self.fast = torch.arange(self.dim, device=self.slow.device), self.fast[:0]
+class _NoPrior(ValueModel):
+    """A Gaussian around the starts stands in for the prior."""
 
     def draw_prior(self, count: int) -> Tensor:
-        if self.proper:
-            return super().draw_prior(count)
         return self.coordinates.centre.new_empty(count, self.dim).normal_()
+
+
+class _WarmupSearch(Searching):
+    """From the prior if there is one, and from the chains' `start`. See `ModeSearch`."""
+
+    def __init__(self, model: Model, seed: int, start: State, allowance: int, origin: str) -> None:
+        self.start, self.allowance, self.origin = start, allowance, origin
+        self.looks = not isinstance(model, _NoPrior) and origin != "posterior"
+        super().__init__(model, seed, 1.0, None if self.looks else 1.0)
+
+    def _ask(self) -> Asking:
+        search, table = self.search, self.entered(as_rows(self.start))
+        if self.origin == "prior" and self.looks:
+            search.offer(table)
+        else:
+            count = _MOST_MODES + 1 if self.origin == "posterior" else _MOST_STARTS
+            count = count if are_scattered(self.start.position) else 1
+            search.offer(table.take(_far_apart(table, count)), urgent=True)
+        while True:
+            yield from search.run(lambda: self.allowance - self.spent)
+            spare = int(_LEAST_SHARE * self.allowance - self.spent)
+            if not (self.looks and spare > 0 and search.num_runs < _ENOUGH_RUNS):
+                break
+            # No check follows, as it does in `infer`, so a search that ends early begins again.
+            search.num_quiet = 0
+            search.offer((yield self.model.draw_prior(spare // 3 + 1)), drawn=True)
+        if len(search.optima) > len(search.modes):
+            yield from self._weigh()
+
+    def _weigh(self) -> Asking:
+        """Measure the widths of the highest optima, of which some seem too small to matter.
+
+        The search hardly measures a low one, and its differences may overstep a very narrow one.
+        """
+        model, optima, known = self.model, self.search.optima, joined(self.parts)
+        order = sorted(range(len(optima)), key=lambda index: -optima[index].value)[:_MOST_WEIGHED]
+        floor = optima[order[0]].value - _MOST_WIDER * model.dim
+        order = [index for index in order if optima[index].value > floor]
+        for index in order if len(order) > len(self.search.modes) else ():
+            optimiser, point = Optimiser(model, known.outputs, 0.1), optima[index].point[None]
+            runs = optimiser.begin(point, known.take(known.find(point, model.slow)))
+            optimiser.inform(runs, 0, optima[index].precision)
+            for _ in range(3):
+                yield from optimiser.measure(runs)
+                yield from optimiser.advance(runs)
+                old, point, precision = optima[index], runs.points[0], runs.precisions[0]
+                optima[index] = old._replace(
+                    point=point.clone(), value=runs.values.item(), precision=precision.clone()
+                )
+                if abs(optima[index].log_mass - old.log_mass) < 1:
+                    break
+
+    def are_necks(self, modes: Modes, rows: Tensor) -> bool:
+        """Whether the `modes` hold far less mass than the first `rows`, from the prior, show."""
+        points, log_density, *_ = self.parts[1]
+        scale = self.model.dim * math.log(2 * math.pi) / 2
+        log_weights = rows[: len(points), -1]
+        if isinstance(self.model, _NoPrior):
+            log_weights = log_density + points.square().sum(1) / 2 + scale
+        return bool(modes.log_masses.max() + scale < log_mean_exp(log_weights) - _NECK)
 
 
 class ModeSearch(Stateful):
     """Searches from the prior, or else from scattered starts, and puts the chains on the modes.
-
-    Only the evaluations are saved. The search has a random stream of its own, so after a resume it
-    asks for the same points again, and is answered from them.
 
     Args:
         allowance: The most evaluations to spend; 0 for no search.
@@ -107,8 +143,9 @@ class ModeSearch(Stateful):
 
     def __init__(self, density: Density, start: State, allowance: int, origin: str) -> None:
         super().__init__()
-        self.density, self.start, space = density, start, density.space
-        suits = space.dim <= _MOST_DIM and allowance >= _LEAST_PER_PARAMETER * (space.dim + 2)
+        space = self.space = density.space
+        self.start = start
+        suits = space.dim <= MOST_DIM and allowance >= _LEAST_PER_PARAMETER * (space.dim + 2)
         # A seam may move, and with it every position.
         suits &= not (density.traits.noisy or space.circles)
         suits &= space.has_prior or are_scattered(start.position)
@@ -116,32 +153,31 @@ class ModeSearch(Stateful):
         self._keep(rows=start.position.new_zeros(0, space.dim + 2))
         self._keep(found=0, left_out=0.0, unsettled=False)
         self.modes: Modes | None = None
-        self._asking: Generator[Tensor, Tensor, Modes | None] | None = None
-        self._wanted, self._served = start.position[:0], 0
+        self._live: _WarmupSearch | None = None
 
     def step(self, state: State, evaluate: Evaluate) -> State:
         """Spend at most one evaluation per chain. The last step, which sets `modes`, moves them."""
         count = left = len(state.position)
-        if self._asking is None:
-            self.seed = self.seed if self.seed >= 0 else int(torch.randint(2**62, (), device="cpu"))
-            self._asking = self._search()
-            self._advance(None)
-        while len(self._wanted) and left:
-            known = self.rows[self._served :][: len(self._wanted)]
-            if not torch.allclose(known[:, :-2], self._wanted[: len(known)], 1e-9, 0, True):
-                self.rows = self.rows[: self._served]  # another machine has rounded differently
-            elif len(known) == len(self._wanted):
-                self._served += len(known)
-                self._advance(known[:, -2:])
-            else:
-                batch = self._wanted[len(known) :][:left]
-                new, left = evaluate(batch, state.beta[: len(batch)]), left - len(batch)
-                terms = torch.stack([new.log_prior, new.log_likelihood], 1)
-                self.rows = torch.cat([self.rows, torch.cat([batch, terms], 1)])
-        if len(self._wanted) or left < count:
+        live = self._live = self._live or self._begin()
+        while live is not None:
+            self.rows = live.catch_up(self.rows)
+            if not len(live.asked) or live.spent + len(live.asked) > _GRACE * self.allowance:
+                break
+            if not left:
+                return state
+            batch = live.asked[len(self.rows) - live.spent :][:left]
+            new, left = evaluate(batch, state.beta[: len(batch)]), left - len(batch)
+            self.rows = torch.cat([self.rows, as_rows(replace(new, position=batch))])
+        if left < count:
             return state
-        self.done, self.rows = True, self.rows[:0]
-        return state if self.modes is None else self._land(self.modes, state, evaluate)
+        self.done, rows, self.rows, self._live = True, self.rows, self.rows[:0], None
+        modes = live and live.modes()
+        if live is None or modes is None or live.are_necks(modes, rows):
+            return state
+        search, self.modes = live.search, live.modes(_MOST_MODES)
+        self.left_out = modes.log_masses.softmax(0)[_MOST_MODES:].sum().item()
+        self.unsettled = bool(search.urgent.any()) or not search.is_settled
+        return self._land(modes, state, evaluate)
 
     def warnings(self) -> Iterator[str]:
         if self.left_out > 0.01:
@@ -155,132 +191,36 @@ class ModeSearch(Stateful):
                 f"{self.found}. Raise max_evaluations or num_warmup, or use infer()."
             )
 
-    def _advance(self, terms: Tensor | None) -> None:
-        assert self._asking is not None
-        try:
-            with aside(self.seed + self._served, self.rows.device):
-                self._wanted = self._asking.send(terms)  # type: ignore[arg-type]
-        except StopIteration as stop:
-            self._wanted, self.modes = self._wanted[:0], stop.value
+    def _begin(self) -> _WarmupSearch | None:
+        self.seed = self.seed if self.seed >= 0 else int(torch.randint(2**62, (), device="cpu"))
+        with aside(self.seed, self.space.device):
+            model = _model(self.space, self.start.position)
+        return model and _WarmupSearch(model, self.seed, self.start, self.allowance, self.origin)
 
     def _land(self, modes: Modes, state: State, evaluate: Evaluate) -> State:
-        self.found = len(modes.centres)
+        self.found = min(len(modes.centres), _MOST_MODES)
         turns = torch.arange(len(state.beta), device=state.beta.device) % self.found
         noise = _SCATTER * torch.randn_like(modes.centres[turns])
         position = modes.centres[turns] + (modes.roots[turns] @ noise[..., None])[..., 0]
         landed = evaluate(position.to(state.position), state.beta)
-        return select(
-            landed.log_prob > state.log_prob.clamp(max=modes.heights.min() - 10), landed, state
-        )
-
-    def _model(self) -> _Values | None:
-        density, space, position = self.density, self.density.space, self.start.position.double()
-        with suppress(ValueError):  # the prior is missing or improper
-            if space.free_log_prior(self.start.position) is not None:
-                return _Values(density, model_of(density).coordinates, proper=True)
-            draws = space.sample_proper_prior(_FEW_DRAWS, "", exact=False).double()
-            found = fit_coordinates(space, draws)
-            found = found._replace(flat=found.periodic, spans=0 * found.spans)
-            return _Values(density, found, proper=True)
-        if not are_scattered(position):
-            return None
-        none = torch.zeros_like(position[0], dtype=torch.bool)
-        found = Coordinates(position.mean(0), guess_scales(position), none, none, 0 * position[0])
-        return _Values(density, found, proper=False)
-
-    def _search(self) -> Generator[Tensor, Tensor, Modes | None]:
-        """Yields positions, and is sent their log priors and log likelihoods `[N, 2]`."""
-        if (model := self._model()) is None:
-            return None
-        start, coordinates = self.start, model.coordinates
-        terms = torch.stack([start.log_prior, start.log_likelihood], 1)
-        table = _scored(model, coordinates.points(start.position.double()), terms)
-        looks = model.proper and self.origin != "posterior"
-        search = Search(model, lambda: table, None if looks else 1.0)
-        if self.origin == "prior" and looks:
-            search.offer(table)
-        else:
-            count = _MOST_MODES + 1 if self.origin == "posterior" else _MOST_STARTS
-            count = count if are_scattered(start.position) else 1
-            search.offer(table.take(_far_apart(table, count)), urgent=True)
-        running = self._runs(search, looks)
-        asking, log_weights = _weighed(running, search, lambda: table), None
-        with suppress(StopIteration):
-            points = next(asking)
-            while self._served + len(points) <= _GRACE * self.allowance:
-                terms = yield model.position(points)
-                answer = _scored(model, points, terms)
-                if log_weights is None:  # the first batch is of draws from the prior
-                    normal = -(points.square() + math.log(2 * math.pi)).sum(1) / 2
-                    log_weights = terms[:, 1] if model.proper else answer.log_density - normal
-                table = joined([table, answer])
-                points = asking.send(answer)
-        if not search.optima or log_weights is None:
-            return None
-        return self._approximations(
-            model, search, log_weights.logsumexp(0) - math.log(len(log_weights))
-        )
-
-    def _runs(self, search: Search, looks: bool) -> Asking:
-        """No check follows, as it does in `infer`, so a search that ends early begins again."""
-        yield from search.run(lambda: self.allowance - self._served)
-        while (
-            looks
-            and self._served < _LEAST_SHARE * self.allowance
-            and search.num_runs < _ENOUGH_RUNS
-        ):
-            search.num_quiet = 0
-            count = int(_LEAST_SHARE * self.allowance - self._served) // 3 + 1
-            search.offer((yield search.model.draw_prior(count)), drawn=True)
-            yield from search.run(lambda: self.allowance - self._served)
-
-    def _approximations(self, model: _Values, search: Search, log_evidence: Tensor) -> Modes | None:
-        optima, coordinates = search.modes, model.coordinates
-        points = torch.stack([optimum.point for optimum in optima])
-        walls = barrier(model, points)
-        masses = points.new_tensor([optimum.log_mass for optimum in optima]) - walls
-        if masses.max() + model.dim * math.log(2 * math.pi) / 2 < log_evidence - _NECK:
-            return None
-        self.left_out = masses.softmax(0)[_MOST_MODES:].sum().item()
-        self.unsettled = len(optima) > 1 and (bool(search.urgent.any()) or not search.is_settled)
-        centres, log_jacobian = coordinates.position(points)
-        stretches = (coordinates.position(points + 1e-9)[0] - centres) / 1e-9
-        stretches = torch.where(coordinates.flat, stretches, coordinates.scale)
-        roots = stretches[..., None] * torch.stack([_root(optimum) for optimum in optima])
-        heights = points.new_tensor([optimum.value for optimum in optima]) - walls - log_jacobian
-        kept = (part[:_MOST_MODES] for part in (centres, roots, heights))
-        return Modes(*kept, coordinates.flat, coordinates.spans)  # type: ignore[call-arg]
+        floor = state.log_prob.clamp(max=modes.heights[turns].min() - 10)
+        return select(landed.log_prob > floor, landed, state)
 
 
-def _weighed(running: Asking, search: Search, table: Callable[[], Evaluated]) -> Asking:
-    """After `running`, measure the widths of the highest optima, if some seem too small to matter.
-
-    The search hardly measures a low one, and its differences may overstep a very narrow one.
-    """
-    yield from running
-    model, optima = search.model, search.optima
-    order = sorted(range(len(optima)), key=lambda index: -optima[index].value)[:_MOST_WEIGHED]
-    order = [i for i in order if optima[i].value > optima[order[0]].value - _MOST_WIDER * model.dim]
-    for index in order if len(order) > len(search.modes) else ():
-        old, known = optima[index], table()
-        optimiser, point = Optimiser(model, known.outputs, 0.1), old.point[None]
-        runs = optimiser.begin(point, known.take(known.find(point, model.slow)))
-        optimiser.inform(runs, 0, old.precision)
-        for _ in range(3):
-            yield from optimiser.measure(runs)
-            yield from optimiser.advance(runs)
-            before = optima[index].log_mass
-            found = runs.points[0].clone(), runs.values.item(), runs.precisions[0].clone()
-            optima[index] = Optimum(*found, old.hits)
-            if abs(optima[index].log_mass - before) < 1:
-                break
-
-
-def _scored(model: _Values, points: Tensor, terms: Tensor) -> Evaluated:
-    log_prior, values = terms.double().unbind(1)
-    if model.joint:
-        values = values + log_prior + model.coordinates.position(points)[1]
-    return model.scored(points, values[:, None], points[:, :0])
+def _model(space: Space, starts: Tensor) -> Model | None:
+    """None if there is neither a proper prior, nor scattered `starts` to stand in for one."""
+    density = Density(Target(), space)
+    with suppress(ValueError):  # the prior is missing or improper
+        if space.free_log_prior(starts) is not None:
+            return model_of(density)
+        draws = space.sample_proper_prior(_FEW_DRAWS, "", exact=False).double()
+        found = fit_coordinates(space, draws)
+        return ValueModel(density, found._replace(flat=found.periodic, spans=0 * found.spans))
+    if not are_scattered(starts := starts.double()):
+        return None
+    none = torch.zeros_like(starts[0], dtype=torch.bool)
+    found = Coordinates(starts.mean(0), guess_scales(starts), none, none, 0 * starts[0])
+    return _NoPrior(density, found)
 
 
 def _far_apart(table: Evaluated, count: int) -> Tensor:
@@ -290,8 +230,3 @@ def _far_apart(table: Evaluated, count: int) -> Tensor:
         gaps = torch.cdist(table.points, table.points[rows]).amin(1)
         rows = torch.cat([rows, gaps.argmax()[None]])
     return rows.unique()
-
-
-def _root(optimum: Optimum) -> Tensor:
-    sizes, turn = torch.linalg.eigh(optimum.precision)
-    return turn * sizes.clamp(min=1e-15 * sizes[-1]).rsqrt()

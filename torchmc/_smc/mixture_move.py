@@ -10,8 +10,9 @@ from torchmc._core.stateful import Stateful, keys
 from torchmc._engine.mixture import Mixture, blend
 from torchmc._kernels.base import Adapter, Kernel
 from torchmc._kernels.metropolis import Move, metropolis
+from torchmc._learn.searching import as_rows
 from torchmc._smc.fitting import Cloud, choose_mixture, covering, make_cloud, round_fit, widths_of
-from torchmc._smc.rows import as_rows, log_density
+from torchmc._smc.rows import log_density
 
 # A fit sees the particles after each of this many moves, or more if that gives too few points.
 _SNAPSHOTS, _SNAPSHOT_POINTS = 6, 4000

@@ -4,11 +4,8 @@ import torch
 from torch import Tensor
 
 from torchmc._core.state import State
+from torchmc._learn.searching import as_rows
 from torchmc._mcmc.seams import turned_state
-
-
-def as_rows(state: State) -> Tensor:
-    return torch.column_stack([state.position, state.log_prior, state.log_likelihood])
 
 
 def log_density(rows: Tensor, beta: Tensor) -> Tensor:

@@ -149,13 +149,11 @@ class Run(Job[Particles]):
         return Status(self.place(), share, 1.0, None, detail)
 
     def contents(self) -> dict[str, Any]:
-        assert self.state is not None
         population = self.population
         estimate = population.verdict().estimate if self.finished else population.evidence.estimate
         result = make_result(
             self.density.space,
-            self.state,
-            self.log_weights[: len(self.state.beta)],
+            *self._returned(),
             log_evidence=estimate.value + log_mean_exp(self.log_weights).item(),
             variance=estimate.variance,
             num_evaluations=self.density.tally.num_evaluations,
@@ -166,6 +164,11 @@ class Run(Job[Particles]):
             "not those of the posterior."
         )
         return {"result": {**result, "warnings": [] if self.finished else [unfinished]}}
+
+    def _returned(self) -> tuple[State, Tensor]:
+        """The particles of the result, and their log weights."""
+        assert self.state is not None
+        return self.state, self.log_weights[: len(self.state.beta)]
 
     def result(self, contents: dict[str, Any]) -> Particles:
         return Particles(contents, self.population.copy)

@@ -1,7 +1,6 @@
-"""The engine's search for modes, a batch at a time, in a form that can be saved."""
+"""The search for modes that begins the last stage."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +8,15 @@ from torch import Tensor
 
 from torchmc._core.rng import aside
 from torchmc._core.state import State
-from torchmc._core.threads import one_thread
-from torchmc._engine.evaluated import Evaluated, joined
 from torchmc._engine.mixture import Mixture, gaussians
 from torchmc._engine.model import Model, model_of
 from torchmc._engine.optimiser import Asking
-from torchmc._engine.search import CALLS_PER_START, Search
-from torchmc._smc.rows import as_rows, log_density, turned_rows
+from torchmc._engine.search import CALLS_PER_START
+from torchmc._learn.searching import MOST_DIM, Searching, as_rows
+from torchmc._smc.rows import log_density, turned_rows
 from torchmc._targets.density import Density
 from torchmc._targets.target import Target
 
-# Beyond this, local optimisations by differences cost more than the particles do.
-_MOST_DIM = 64
 # One optimisation takes about this many calls for each parameter, and for each of three more.
 _CALLS_PER_RUN = 20
 # The search may ask for one more call at once for each of so many in its allowance.
@@ -40,76 +36,41 @@ class Plan(NamedTuple):
     leads: Tensor
 
 
-class _Searching:
-    """The engine's search under way, on random numbers of its own.
-
-    Attributes:
-        asked: `[N, D]`, the points that it waits for, in its coordinates; None at its end.
-    """
+class _Searching(Searching):
+    """From the rows `drawn` from the prior, and from the plan's leads."""
 
     def __init__(self, model: Model, drawn: Tensor, plan: Plan) -> None:
-        self.model, self.plan, self.spent = model, plan, 0
-        self._table: list[Evaluated] = []
-        self.search = Search(model, lambda: joined(self._table), None)
-        self._asking = self._ask(drawn)
-        self._send(None)
+        self.drawn, self.plan, self.room = drawn, plan, _WINDING_UP * plan.allowance
+        super().__init__(model, plan.seed, plan.beta, None)
 
-    def _ask(self, drawn: Tensor) -> Asking:
-        for rows in drawn, self.plan.leads:
+    def _ask(self) -> Asking:
+        for rows in self.drawn, self.plan.leads:
             if len(rows):
-                points = self.model.coordinates.points(rows[:, :-2].double())
-                starts = self._scored(points.nan_to_num(0.0, 0.0, 0.0), rows)
-                self.search.offer(starts, drawn=rows is drawn)
+                self.search.offer(self.entered(rows), drawn=rows is self.drawn)
         # Optimisations side by side make larger batches, and one after another fewer calls.
-        room, width = _WINDING_UP * self.plan.allowance, self.plan.allowance // _CALLS_PER_WIDTH
-        yield from self.search.run(lambda: room - self.spent, width)
+        width = self.plan.allowance // _CALLS_PER_WIDTH
+        yield from self.search.run(lambda: self.room - self.spent, width)
 
     @property
     def is_complete(self) -> bool:
         """Whether it has settled, and has not gone without starts for want of calls."""
-        room = _WINDING_UP * self.plan.allowance
-        return self.search.is_settled and CALLS_PER_START * self.search.num_drawn < room
-
-    def tell(self, rows: Tensor) -> None:
-        """Answer `asked`."""
-        assert self.asked is not None
-        self.spent += len(rows)
-        self._send(self._scored(self.asked, rows))
-
-    def _send(self, answer: Any) -> None:
-        self.asked: Tensor | None = None
-        stream = aside(self.plan.seed + 1 + self.spent, self.model.space.device)
-        with stream, one_thread(), suppress(StopIteration):
-            self.asked = self._asking.send(answer)
-
-    def _scored(self, points: Tensor, rows: Tensor) -> Evaluated:
-        """Enter `points` in the table, with the values that `rows` hold for them."""
-        values = self.plan.beta * rows[:, -1].double()
-        if self.model.joint:
-            values = values + rows[:, -2] + self.model.coordinates.position(points)[1]
-        self._table.append(self.model.scored(points, values[:, None], points[:, :0]))
-        return self._table[-1]
+        return self.search.is_settled and CALLS_PER_START * self.search.num_drawn < self.room
 
     def laplace(self) -> Mixture | None:
         """Over positions, a component for each mode so far."""
-        if not (modes := self.search.modes):
+        if (modes := self.modes()) is None:
             return None
-        with torch.enable_grad():
-            points = torch.stack([mode.point for mode in modes]).requires_grad_()
-            centres = self.model.coordinates.position(points)[0]
-            (scales,) = torch.autograd.grad(centres.sum(), points)
-        fits = gaussians(centres.detach() / scales, torch.stack([mode.precision for mode in modes]))
+        fits = gaussians(modes.centres / modes.scales, modes.precisions).scaled(modes.scales)
         # Laplace's masses may be far off, so half is shared out evenly.
-        shares = scales.new_tensor([mode.log_mass for mode in modes]).softmax(0) + 1 / len(modes)
-        return fits.scaled(scales)._replace(log_shares=(shares / 2).log())
+        shares = modes.log_masses.softmax(0) + 1 / len(modes.centres)
+        return fits._replace(log_shares=(shares / 2).log())
 
 
 class ModeSearch:
     """Finds the modes that held few particles at some temperature, and lost them by chance.
 
     Its starts are the draws from the prior, and the points left behind that the last particles'
-    mixture explains least. The search is a generator, which cannot be saved. So its answers are,
-    and a resumed run gives them to it again, under the same random numbers.
+    mixture explains least.
 
     Attributes:
         due: Whether the last stage has yet to search.
@@ -120,7 +81,7 @@ class ModeSearch:
     def __init__(self, density: Density) -> None:
         self.density, space = density, density.space
         discrete = any(site.discrete for site in space.sites.values())
-        self.suits = space.dim <= _MOST_DIM and not (discrete or density.traits.noisy)
+        self.suits = space.dim <= MOST_DIM and not (discrete or density.traits.noisy)
         self._first = self._trail = torch.zeros(
             0, space.dim + 2, dtype=space.dtype, device=space.device
         )
@@ -131,7 +92,7 @@ class ModeSearch:
         self.due, self.complete = self.suits, False
         self.modes: Mixture | None = None
         self._plan: Plan | None = None
-        self._answers: list[tuple[Tensor, Tensor]] = []
+        self._answers: list[Tensor] = []
         self._live: _Searching | None = None
 
     @property
@@ -174,21 +135,15 @@ class ModeSearch:
     def step(self, left: float) -> None:
         """Evaluate one batch, or end if that takes more than the `left` of the run's budget."""
         live = self._live = self._live or self._replayed()
-        points = None if live is None else live.asked
-        if (
-            live is None
-            or points is None
-            or len(points) > min(left, live.plan.allowance - live.spent)
-        ):
-            self.reset()
-            self.due, self.modes = False, None if live is None else live.laplace()
-            self.complete = live is not None and live.is_complete
+        if live is not None and 0 < len(live.asked) <= min(left, live.plan.allowance - live.spent):
+            state = self.density(live.asked, live.asked.new_ones(len(live.asked)))
+            self.density.raise_on_infinite()
+            self._answers = [*self._answers, as_rows(state)]
+            live.tell(self._answers[-1])
             return
-        position = live.model.position(points)
-        rows = as_rows(self.density(position, position.new_ones(len(position))))
-        self.density.raise_on_infinite()
-        self._answers.append((points, rows))
-        live.tell(rows)
+        self.reset()
+        self.due, self.modes = False, live and live.laplace()
+        self.complete = live is not None and live.is_complete
 
     def _replayed(self) -> _Searching | None:
         """A search that has had the answers so far; None if the prior has no width to step by."""
@@ -199,13 +154,8 @@ class ModeSearch:
             except ValueError:
                 return None
         live = _Searching(model, self._first, self._plan)
-        for index, (points, rows) in enumerate(self._answers):
-            # Another processor rounds differently, and may take another path.
-            asked = live.asked
-            if asked is None or asked.shape != points.shape or not asked.allclose(points):
-                del self._answers[index:]
-                break
-            live.tell(rows)
+        if self._answers:
+            self._answers = [live.catch_up(torch.cat(self._answers))[: live.spent]]
         return live
 
     def pack(self) -> dict[str, Any]:
@@ -215,7 +165,7 @@ class ModeSearch:
             "complete": self.complete,
             "modes": self.modes and self.modes._asdict(),
             "plan": self._plan and self._plan._asdict(),
-            "answers": list(self._answers),
+            "rows": self._answers,
         }
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
@@ -228,4 +178,4 @@ class ModeSearch:
         self.due, self.complete = saved["due"], saved["complete"]
         self.modes = modes and Mixture(**{key: part.to(device) for key, part in modes.items()})
         self._plan = plan and Plan(**{**plan, "leads": plan["leads"].to(device)})
-        self._answers = [(points.to(device), rows.to(device)) for points, rows in saved["answers"]]
+        self._answers = [rows.to(device) for rows in saved.get("rows", ())]

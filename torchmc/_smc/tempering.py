@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from torchmc._core.checks import check_positive
-from torchmc._core.state import State
+from torchmc._core.state import State, map_state
 from torchmc._core.weights import flatten_to_size
 from torchmc._kernels.base import Kernel
 from torchmc._learn.recall import recall
+from torchmc._learn.searching import as_rows
 from torchmc._results.particles import KIND, Particles
 from torchmc._run import Budget, Loop
 from torchmc._run.recheck import check_same_likelihood
+from torchmc._run.records import pack_state, unpack_state
 from torchmc._smc.closing import Closing
 from torchmc._smc.moves import bind_move
-from torchmc._smc.rows import as_rows
 from torchmc._smc.run import FEWEST_PARTICLES, Run
 from torchmc._smc.start import MOST_BATCHES, prior_space
 from torchmc._storage.files import PathLike
@@ -35,6 +36,8 @@ _PRIOR_SHARE, _SEARCH_SHARE, _CHECK_SHARE = 0.5, 0.2, 0.1
 _FEWEST_MOVES = 30
 # As many stored evaluations as a mixture's fit can use without being slowed down much.
 _RECALLED = 4000
+# With so many draws, chance moves a probability by about 0.01. A budget often buys fewer particles.
+_RETURNED = 2500
 
 
 def smc(
@@ -79,8 +82,9 @@ def smc(
         progress: Whether to show a progress bar.
 
     Returns:
-        Equally weighted particles. If an exception or Ctrl-C ends the run, the latest ones are in
-        the exception's attribute `particles`, which is None if none had been evaluated.
+        Equally weighted particles. Where `max_evaluations` chose their number, those of several of
+        the last moves are pooled, up to 2,500. If an exception or Ctrl-C ends the run, the latest
+        ones are in the exception's attribute `particles`, which is None if none was evaluated.
 
     Warns:
         SamplingWarning: At the end, for each reason to doubt the result.
@@ -102,6 +106,7 @@ def smc(
         resume=resume,
         progress=progress,
     ) as loop:
+        pools = num_particles is None and max_evaluations is not None
         if num_particles is None and loop.saved is not None:
             num_particles = loop.saved["resume"]["identity"]["num_particles"]
         if num_particles is None:
@@ -114,6 +119,7 @@ def smc(
             ess_fraction=ess_fraction,
             final_beta=check_positive("final_beta", final_beta),
             budget=loop.budget,
+            pools=pools,
         )
         return loop.drive(run)
 
@@ -135,19 +141,27 @@ def _choose_count(kernel: Kernel | None, density: Density, max_evaluations: int 
 class Tempering(Run):
     """Raises `beta` as fast as the effective size of the weights allows.
 
+    Args:
+        pools: Whether the result may hold the particles of several rounds of the closing check.
+
     Attributes:
         rise: The last rise of `beta`.
         planned_for: The `max_evaluations` under which the current stage was planned.
         archived: How many rows of the archive are earlier runs', and may be learned from.
+        pool: Those particles.
     """
 
     driver = "smc"
 
-    def __init__(self, *args: Any, final_beta: float, budget: Budget, **options: Any) -> None:
+    def __init__(
+        self, *args: Any, final_beta: float, budget: Budget, pools: bool, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
         self.final_beta = torch.tensor(final_beta, dtype=self.density.space.dtype).item()
         self.budget, self.max_evaluations = budget, budget.max_evaluations
         self.beta, self.rise, self.planned_for = 0.0, 0.0, budget.max_evaluations
+        self.pool: list[State] = []
+        self.num_pooled = _RETURNED // self.count if pools else 0
         target = self.density.target
         self.archived = (
             target._ledger.start if isinstance(target, CostlyTarget) and target._reuses else 0
@@ -169,6 +183,23 @@ class Tempering(Run):
             super().step()
         # Tuning can make the next move dearer than it was when the stage was planned.
         self._keep_to_budget()
+        self._gather()
+
+    def _gather(self) -> None:
+        """Keep the particles of evenly spaced rounds of the check."""
+        closing = self.population.closing
+        if closing is None or not closing.check or self.state is None or not self.num_pooled:
+            self.pool = []
+            return
+        left = closing.rounds or 0
+        if left % max(1, (len(closing.check) + left) // self.num_pooled) == 0:
+            self.pool = [*self.pool, self.state][-self.num_pooled :]
+
+    def _returned(self) -> tuple[State, Tensor]:
+        if not (self.finished and self.pool):
+            return super()._returned()
+        state = map_state(lambda *parts: torch.cat(parts), *self.pool)
+        return state, self.log_weights.new_zeros(len(state.beta))
 
     def _keep_to_budget(self) -> None:
         self.population.limit_moves(self._affordable_moves(probed=True))
@@ -181,16 +212,26 @@ class Tempering(Run):
     def share_done(self) -> float:
         if self.max_evaluations is not None:
             return self.density.tally.num_evaluations / self.max_evaluations
-        stages = len(self.population.path)
-        return stages and stages / (stages + self._stages_left())
+        path, closing = self.population.path, self.population.closing
+        if not path:
+            return 0.0
+        spent, stages = self.density.tally.num_evaluations, len(path)
+        rounds = 0 if closing is None else closing.rounds
+        if closing is None or rounds is None:
+            # The search for modes counts as one more stage.
+            ahead = self._stages_left() + self.population.search.due
+            rounds = ahead * spent / stages / self.count + self._check_rounds() * bool(closing)
+        return spent / (spent + rounds * self.count)
 
     def _course(self) -> dict[str, Any]:
         course = {"beta": self.beta, "rise": self.rise, "budget": self.planned_for}
-        return {**course, "archived": self.archived}
+        return {**course, "archived": self.archived, "pool": [*map(pack_state, self.pool)]}
 
     def _follow(self, course: Mapping[str, Any]) -> None:
         self.beta, self.rise, self.planned_for = course["beta"], course["rise"], course["budget"]
         self.archived = min(self.archived, course["archived"])
+        device = self.density.space.device
+        self.pool = [unpack_state(state, device) for state in course.get("pool", ())]
 
     def restore(self, saved: Mapping[str, Any], path: Path) -> None:
         super().restore(saved, path)

@@ -23,8 +23,8 @@ from torchmc._kernels.walk import WalkAdapter
 from torchmc._learn.covariance import shrunk_covariance
 from torchmc._learn.emulated import OUTPUTS, EmulatedPosterior, emulator_for
 from torchmc._learn.learner import FEWEST_TO_TEST, Learner
-from torchmc._learn.modes import Modes
 from torchmc._learn.recall import recall
+from torchmc._learn.searching import Modes
 from torchmc._spaces.space import Space
 from torchmc._targets.costly import CostlyTarget
 from torchmc._targets.density import Density
@@ -73,7 +73,8 @@ class SurrogateAdapter(WalkAdapter[Dynamics]):
         self.review = Review(self.learner, self.scores, state)
 
     def begin_at(self, kernel: Dynamics, state: State, modes: Modes) -> None:
-        kernel.surrogate._begin(*modes)
+        flat, spans = modes.coordinates.flat, modes.coordinates.spans
+        kernel.surrogate._begin(modes.centres, modes.roots, modes.heights, flat, spans)
         if self.learner.has_modes:  # their Gaussians are the first fit
             self.stage, self.review.growing = "walk", True
             self.learner.visited.append(state)
