@@ -171,8 +171,7 @@ class ModeSearch(Stateful):
         if left < count:
             return state
         self.done, rows, self.rows, self._live = True, self.rows, self.rows[:0], None
-        modes = live and live.modes()
-        if live is None or modes is None or live.are_necks(modes, rows):
+        if live is None or (modes := live.modes()) is None or live.are_necks(modes, rows):
             return state
         search, self.modes = live.search, live.modes(_MOST_MODES)
         self.left_out = modes.log_masses.softmax(0)[_MOST_MODES:].sum().item()
@@ -195,7 +194,9 @@ class ModeSearch(Stateful):
         self.seed = self.seed if self.seed >= 0 else int(torch.randint(2**62, (), device="cpu"))
         with aside(self.seed, self.space.device):
             model = _model(self.space, self.start.position)
-        return model and _WarmupSearch(model, self.seed, self.start, self.allowance, self.origin)
+        if model is None:
+            return None
+        return _WarmupSearch(model, self.seed, self.start, self.allowance, self.origin)
 
     def _land(self, modes: Modes, state: State, evaluate: Evaluate) -> State:
         self.found = min(len(modes.centres), _MOST_MODES)

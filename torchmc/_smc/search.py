@@ -142,7 +142,7 @@ class ModeSearch:
             live.tell(self._answers[-1])
             return
         self.reset()
-        self.due, self.modes = False, live and live.laplace()
+        self.due, self.modes = False, None if live is None else live.laplace()
         self.complete = live is not None and live.is_complete
 
     def _replayed(self) -> _Searching | None:

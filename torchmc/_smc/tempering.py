@@ -215,13 +215,12 @@ class Tempering(Run):
         path, closing = self.population.path, self.population.closing
         if not path:
             return 0.0
-        spent, stages = self.density.tally.num_evaluations, len(path)
-        rounds = 0 if closing is None else closing.rounds
-        if closing is None or rounds is None:
-            # The search for modes counts as one more stage.
-            ahead = self._stages_left() + self.population.search.due
-            rounds = ahead * spent / stages / self.count + self._check_rounds() * bool(closing)
-        return spent / (spent + rounds * self.count)
+        spent = self.density.tally.num_evaluations
+        if closing is not None and closing.rounds is not None:
+            return spent / (spent + closing.rounds * self.count)
+        # The search for modes counts as one more stage.
+        stages = (self._stages_left() + self.population.search.due) * spent / len(path)
+        return spent / (spent + stages + (closing is not None) * self._check_rounds() * self.count)
 
     def _course(self) -> dict[str, Any]:
         course = {"beta": self.beta, "rise": self.rise, "budget": self.planned_for}

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchmc.surrogates._values.cloud import GOOD_ENOUGH, Cloud, quadratic_size, whiten
-from torchmc.surrogates._values.pursuit import pursue
-from torchmc.surrogates._values.ridges import LeastSquares, Ridges
+from torchmc.surrogates._values.pursuit import distinct_axes, pursue
+from torchmc.surrogates._values.ridges import LeastSquares, Ridges, splines
 from torchmc.surrogates._values.training import (
     FULL_RANK,
     Lesson,
@@ -18,7 +18,6 @@ from torchmc.surrogates._values.training import (
     untrained,
 )
 from torchmc.surrogates._values.transport import Frame, Layers
-from torchmc.surrogates._values.turning import NUM_KNOTS, profiles
 
 # The error that a perfect fit shows, in standard deviations of the noise.
 _ERROR_OF_NOISE = 0.75
@@ -31,6 +30,8 @@ _POOR, _RETRY_GROWTH = 0.1, 1.8
 _TO_WIN, _TO_WIN_IF_WIDE = 1.3, 0.4
 # Projection pursuit takes so many points for each coefficient of a quadratic, up to so many.
 _POINTS_TO_PURSUE, _MOST_TO_PURSUE = 4, 2000
+# Each of its ridges gets a spline with so many knots, and soft bends, which leave no ripples.
+_NUM_KNOTS, _SHARPNESS = 6, 0.4
 
 
 class Candidate(NamedTuple):
@@ -109,9 +110,10 @@ class Contest:
         if self.last is not None and (units := self.last.units) is not None:
             moved = self._last_linear(cloud.centre, cloud.whitening) @ units[1:]
             start = torch.cat([units[:1] + moved[-1:], moved[:-1]])
-        units, axes = pursue(cloud, self.held, fit.basis, start)
-        axes = axes[:, : max(1, self.most_units // NUM_KNOTS)]
-        found, misses = self._linear(cloud, *fit.solve(*profiles(axes, cloud.within(2))))
+        units = pursue(cloud, self.held, fit.basis, start)
+        axes = distinct_axes(units[1:])[:, : max(1, self.most_units // _NUM_KNOTS)]
+        profiles = splines(axes, cloud.within(2), _NUM_KNOTS, _SHARPNESS)
+        found, misses = self._linear(cloud, *fit.solve(*profiles))
         return found._replace(error=cloud.error(misses, self.held).item(), units=units, axes=axes)
 
     def _mapped(self, frame: Frame, rival: float) -> Candidate | None:

@@ -8,11 +8,11 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import normalize, pad, softplus
 
 from torchmc.surrogates._emulators.soap import Soap
 from torchmc.surrogates._values.cloud import Cloud
-from torchmc.surrogates._values.turning import HeldOutFit, distinct_axes, turned
+from torchmc.surrogates._values.ridges import gram_root
 
 # Steps from random units, and from those of the last fit with a few new ones.
 _FIRST_STEPS, _LATER_STEPS, _NEW_UNITS = 140, 70, 16
@@ -24,30 +24,25 @@ _DECAY = 0.0055
 _GAIN_PENALTY = 0.01
 # A unit whose slope changes by less than this across its bend is dropped.
 _DEAD = 0.01
+# Units that agree to this cosine lie on one ridge.
+_PARALLEL = 0.9
 
 
-def pursue(
-    cloud: Cloud, held: Tensor, quadratic: Tensor, start: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Train units `[1 + D, K]` on the points that are not `held`, and return them and their axes.
+def pursue(cloud: Cloud, held: Tensor, quadratic: Tensor, start: Tensor | None) -> Tensor:
+    """Softplus units `[1 + D, K]` for what a quadratic leaves at the points that are not `held`.
+
+    Weight decay leaves only the units that are needed, and acts against the residuals' own scale,
+    so that it fades as the fit becomes exact.
 
     Args:
         quadratic: `[N, P]`, columns that span the weighted features of the quadratic.
         start: Units to go on from.
     """
-    units = _train(cloud, held, HeldOutFit(quadratic.float(), held), start)
-    return units, turned(distinct_axes(units[1:]), cloud, held, quadratic)
-
-
-def _train(cloud: Cloud, held: Tensor, quadratic: HeldOutFit, start: Tensor | None) -> Tensor:
-    """Softplus units for what the `quadratic` leaves over, which is projected out at each step.
-
-    Weight decay leaves only the units that are needed, and acts against the residuals' own scale,
-    so that it fades as the fit becomes exact.
-    """
+    design = quadratic.float() * ~held[:, None]
+    inverse = torch.cholesky_inverse(gram_root(design.T, 1e-5), upper=True)
 
     def leftover(values: Tensor) -> Tensor:
-        return quadratic(values)[1] * ~held
+        return (values - design @ (inverse @ (values @ design))) * ~held
 
     (count, dim), root = cloud.points.shape, (cloud.weights.sqrt() * ~held).float()
     inputs, targets = (
@@ -61,10 +56,10 @@ def _train(cloud: Cloud, held: Tensor, quadratic: HeldOutFit, start: Tensor | No
     if start is not None:
         units = torch.cat([start.float(), units[:, start.shape[1] :][:, :_NEW_UNITS]], 1)
         gains, heights = gains[:, : units.shape[1]], softplus(inputs @ start.float())
-        design = torch.stack([leftover(root * unit) for unit in heights.T], 1)
-        gram = design.T @ design
+        own = torch.stack([leftover(root * unit) for unit in heights.T], 1)
+        gram = own.T @ own
         gram.diagonal().add_(_GAIN_PENALTY * gram.diagonal().mean() + 1e-12)
-        gains[0, : len(gram)] = torch.linalg.solve(gram, targets @ design)
+        gains[0, : len(gram)] = torch.linalg.solve(gram, targets @ own)
     decay, optimiser = _DECAY * math.sqrt(dim / count), Soap([units])
     mean, square = torch.zeros_like(gains), torch.zeros_like(gains)
     for step in range(steps):
@@ -86,3 +81,13 @@ def _train(cloud: Cloud, held: Tensor, quadratic: HeldOutFit, start: Tensor | No
         gains -= rate * math.sqrt(1 - 0.98 ** (step + 1)) * mean / (square.sqrt() + 1e-12)
     strength = (gains[0].abs() * units[1:].norm(dim=0)).nan_to_num(0.0)
     return units[:, strength >= strength.max().clamp(max=_DEAD)].nan_to_num(0.0).to(cloud.points)
+
+
+def distinct_axes(directions: Tensor) -> Tensor:
+    """One unit axis for each bundle of nearly parallel `directions` `[D, K]`."""
+    sizes, order = directions.norm(dim=0).sort(descending=True)
+    axes = normalize(directions[:, order], dim=0)
+    cosines = axes.T @ axes
+    parallel = cosines.abs() > _PARALLEL
+    shares = cosines * parallel * sizes[:, None].square()
+    return normalize(axes @ shares[:, ~parallel.triu(1).any(0)], dim=0)
