@@ -53,6 +53,15 @@ def test_a_narrow_and_a_wide_mode_with_starts_in_both_and_no_prior():
     assert_mean(narrow, 0.5)
 
 
+def test_optima_along_one_bent_ridge_become_one_mode():
+    def log_density(x):  # the dip between the optima is a quarter of a nat
+        return -50 * (x[:, 1] - x[:, 0] ** 2) ** 2 - (x[:, 0] ** 2 - 1) ** 2 / 4
+
+    chains = run(in_a_box(log_density), max_evaluations=4000)
+    assert len(chains.kernel.surrogate._components()) == 1
+    assert_share(chains, 0.5)
+
+
 def test_a_result_of_smc_gives_the_starts():
     target = in_a_box(two_modes(0.3, (0.2, 0.2)))
     particles = mc.smc(target, num_particles=300, seed=0, progress=False)

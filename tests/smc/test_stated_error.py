@@ -62,6 +62,12 @@ def test_a_check_takes_the_same_draws_whether_it_passes_or_not(noise):
     assert particles.num_evaluations - particles.path["num_evaluations"][-1] == 6 * 50
 
 
+def test_a_budget_that_buys_few_particles_still_gives_many_draws():
+    particles = smc(conjugate(4, sd=0.4), max_evaluations=6000)
+    assert particles.ess > 5 * particles.path["ess"][-1]
+    assert len(smc(conjugate(), num_particles=50, max_evaluations=2000).samples) == 50
+
+
 def funnel(x):
     spread = dist.Normal(0.0, 0.3 * x[:, :1].exp())
     return dist.Normal(0.0, 1.0).log_prob(x[:, 0]) + spread.log_prob(x[:, 1:]).sum(1)

@@ -106,6 +106,7 @@ def judge(
                 "probability: a mode or a tail has the wrong share"
             )
         value, variance = weighed.evidence
+        value -= math.log1p(-min(missed, 0.5))
         return Verdict(Estimate(value, variance + missed**2), True, _warning(doubt))
     if _exceeds(weighed, stages):
         doubt = (
