@@ -68,11 +68,10 @@ CASES = {
 }
 
 
-def run(function, init, kernel=None, budget=8000):
+def run(function, init, kernel=None, budget=8000, **options):
     target = mc.BlackBox(function, vectorized=True, noisy=function is noisy)
-    return mc.sample(
-        target, kernel, init=init, max_evaluations=budget, seed=0, progress=False, compile=False
-    )
+    options |= {"max_evaluations": budget, "seed": 0, "progress": False, "compile": False}
+    return mc.sample(target, kernel, init=init, **options)
 
 
 def worst_z(uniforms):
@@ -158,7 +157,7 @@ def test_a_useless_surrogate_is_noticed_and_replaced_by_the_walk():
     points = torch.randn(100, 5) * 1e-3 + 3
     surrogate = mc.surrogates.ValueRegression().fit(points, -1e6 * (points - 3).square().sum(1))
     chains = run(gaussian, [0.0] * 5, mc.KernelHMC(surrogate=surrogate), 20_000)
-    walk = run(gaussian, [0.0] * 5, mc.AdaptiveMetropolis(), 20_000)
+    walk = run(gaussian, [0.0] * 5, mc.AdaptiveMetropolis(), 20_000, num_chains=16)
     assert any("surrogate did not help" in message for message in chains.warnings)
     assert worst_z(stats.norm.cdf(chains.samples)) < Z
     # Each ESS, near 700, has a relative error of about a tenth.
@@ -199,13 +198,13 @@ def test_warm_up_runs_on_while_the_chains_are_still_climbing():
     calls = 0
 
     def rising(x):
-        """Stands for chains that keep finding better regions: the level rises for 1,500 calls."""
+        """Stands for chains that keep finding better regions: the level rises for 750 calls."""
         nonlocal calls
         calls += len(x)
-        return gaussian(x) + min(max(calls, 40), 1500) / 20
+        return gaussian(x) + min(max(calls, 40), 750) / 10
 
-    kept = run(rising, [0.0] * 3, budget=4800).samples[..., 0].numel()
-    assert 2400 - 16 <= kept < 3400
+    run(rising, [0.0], budget=2400, num_samples=1, num_chains=16)
+    assert 700 < calls <= 1200 + 16  # warm-up was planned at 600
 
 
 def test_the_fit_reaches_along_both_arms_of_a_tight_banana():

@@ -79,7 +79,7 @@ class _WarmupSearch(Searching):
                 break
             # No check follows, as it does in `infer`, so a search that ends early begins again.
             search.num_quiet = 0
-            search.offer((yield self.model.draw_prior(spare // 3 + 1)), drawn=True)
+            yield from search.draw(spare // 3 + 1)
         if len(search.optima) > len(search.modes):
             yield from self._weigh()
 
