@@ -117,7 +117,7 @@ def test_the_likelihood_of_given_outputs_is_free_differentiable_and_safe_from_na
 
 
 def test_tens_of_thousands_of_outputs(monkeypatch):
-    monkeypatch.setattr("torchmc._targets.simulator._BLOCK", 60_000)
+    monkeypatch.setattr("torchmc._core.checks._BLOCK", 60_000)
     target = model(lambda p: np.tile(line(p), 20_000), data=np.tile(DATA, 20_000))
     np.testing.assert_allclose(target(POINTS), 20_000 * TERMS.sum(1))
     assert target.archive.to_pandas().shape[1] > 60_000

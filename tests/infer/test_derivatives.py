@@ -142,7 +142,7 @@ def test_a_resumed_run_pays_for_no_jacobian_twice(tmp_path):
     TRUTH.check(infer(simulator(counted, jacobian=True), **options))
     # Those that check the model for a change. A verified Jacobian is not differenced again.
     assert counted.num_repeats < 15
-    later = np.unique(counted.points[115:], axis=0)
+    later = np.array(sorted(set(counted.points[115:]) - set(counted.points[:115])))
     assert not np.isclose(later[1:], later[:-1], rtol=1e-12, atol=0).any()
 
 

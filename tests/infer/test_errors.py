@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from infer.decay import TRUTH, Counted, black_box, infer, log_likelihood, simulator
+from infer.decay import PRIOR, TRUTH, Counted, black_box, infer, log_likelihood, simulate, simulator
 from scipy import special, stats
 from torch.distributions import Normal
 
@@ -120,6 +120,15 @@ def test_the_search_buys_the_bound_that_is_asked_for():
     assert more.num_evaluations > math.log(0.05) / math.log(0.995)
     for posterior in usual, more, none:
         TRUTH.check(posterior)
+
+
+def test_starts_leave_no_wide_gap_along_a_parameter():
+    fn = Counted(simulate)
+    infer(simulator(fn), tolerance=0.2)
+    starts = np.array(list(dict.fromkeys(fn.points))[:100])
+    for law, column in zip(PRIOR.values(), starts.T, strict=True):
+        # Independent draws come this close in 1 run of 30. The quantiles have an error near 0.02.
+        assert stats.kstest(column, law.cdf).statistic < stats.kstwo(100).ppf(1 / 30)
 
 
 def test_a_smaller_bound_extends_a_finished_run(tmp_path):

@@ -65,6 +65,13 @@ def test_a_simulator_reaches_the_mode_of_the_stated_parameters():
     assert torch.isclose(mode.x["noise"], refined.x["noise"], rtol=0.01)
 
 
+def test_a_noise_scale_that_starts_far_too_large_comes_down():
+    """There a full Newton step in the scale drags the other parameters off with it."""
+    init = {"size": 2.455, "rate": 0.703, "noise": 1.023}
+    mode = find_map(decay(curve), init=init, max_evaluations=40, seed=0)
+    assert mode.value - find_map(decay(curve), init=mode.x).value < 1e-3
+
+
 @pytest.mark.parametrize("budget", [1, 2, 9])
 def test_a_budget_that_is_too_small_is_kept_and_reported(budget):
     simulate = counted(curve)

@@ -329,15 +329,10 @@ class Optimiser:
             steps = torch.linalg.solve_ex(matrices, pulls[..., None]).result[..., 0]
             if model.hierarchy:  # members must move in step with their spread
                 steps = steps / steps.abs().amax(2, keepdim=True).clamp(min=1)
-            # A scale that is far too large has no curvature, and its full step ends down a cliff.
             steps = steps.nan_to_num(0.0).clamp(-_MAX_RADIUS, _MAX_RADIUS)
-            steps = [
-                0 * steps[:, :1],
-                steps,
-                0.3 * steps,
-                2 * steps,
-                steps * is_slow.clamp(min=0.1),
-            ]
+            steps = [0 * steps[:, :1], steps, 0.3 * steps, 2 * steps]
+            if len(model.fast):
+                steps.append(_levenberg(slopes[:, 0], curvature))
             offsets = (points - origins)[:, None] + torch.cat(steps, 1)
             shrink = (radii[:, None] / (offsets * is_slow).norm(dim=2)).clamp(max=1)[..., None]
             trials = origins[:, None] + offsets * torch.where(is_slow > 0, shrink, 1.0)
@@ -346,6 +341,17 @@ class Optimiser:
             values, best = objective(trials).max(1)
             points = trials.take_along_dim(best[:, None, None], 1)[:, 0]
         return points, values
+
+
+def _levenberg(slopes: Tensor, curvature: Tensor) -> Tensor:
+    """`[K, n, D]`, ever shorter steps that are damped in all parameters, so that one must gain.
+
+    A noise scale that is far too large has no curvature, and its full step ends down a cliff.
+    """
+    lengths = _MAX_RADIUS * torch.logspace(0, -2.5, 8).to(slopes)
+    dampings = slopes.norm(dim=1)[:, None] / lengths
+    matrices = curvature[:, None] + dampings[..., None, None] * torch.eye(len(slopes.T)).to(slopes)
+    return torch.linalg.solve_ex(matrices, slopes[:, None, :, None]).result[..., 0].nan_to_num(0.0)
 
 
 def _bfgs(secants: Tensor, moves: Tensor, changes: Tensor) -> Tensor:
