@@ -37,6 +37,8 @@ PRIOR = {
     "start": [stats.lognorm(1, scale=10)] * 2,
     "sd": [stats.lognorm(1, scale=np.exp(-1))] * 2,
 }
+# Only --quick starts here, in place of the search.
+GUESS = {"birth": 0.5, "eaten": 0.03, "death": 0.8, "fed": 0.02, "start": [30, 6], "sd": [0.3] * 2}
 
 
 def simulate(p):
@@ -75,7 +77,8 @@ def main():
     args = parser.parse_args()
 
     model = mc.Simulator(simulate, likelihood, PRIOR, data=PELTS, fast=["sd"])
-    posterior = mc.infer(model, seed=0, **({"tolerance": 0.2} if args.quick else {}))
+    rough = {"tolerance": 0.2, "unsearched": 1, "init": GUESS} if args.quick else {}
+    posterior = mc.infer(model, seed=0, **rough)
     print(posterior.summary())
 
     prediction = mc.predict(posterior, model, num_samples=200 if args.quick else None, seed=0)

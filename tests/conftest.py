@@ -1,4 +1,5 @@
 import importlib
+import os
 import signal
 
 import pytest
@@ -6,6 +7,9 @@ import torch
 
 # Tests run in parallel processes, on tensors too small to gain from threads.
 torch.set_num_threads(1)
+# The workers inherit these. glibc would otherwise hand back each large tensor's pages at once.
+os.environ |= {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "33554432"}
+os.environ |= {"MALLOC_TRIM_THRESHOLD_": "268435456"}
 
 # A job started in the background inherits an ignored SIGINT, and would pass that on to children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

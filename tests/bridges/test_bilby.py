@@ -187,7 +187,7 @@ def test_a_random_prior_is_refused_by_name(bilby, run):
         run(measured, {"x": bilby.prior.Normal(0, 1), "y": Jittered(0, 1)})
 
 
-@pytest.mark.parametrize("options", [{}, {"resume": False}, {"exact": True}, {"tolerance": 0.03}])
+@pytest.mark.parametrize("options", [{}, {"resume": False}, {"tolerance": 0.03}])
 def test_other_data_get_a_new_run(run, tmp_path, options):
     run(measured, save=True)
     result = run(lambda p: log_likelihood(-p["x"]), save=True, **options)

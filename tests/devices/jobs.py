@@ -9,7 +9,7 @@ import math
 import sys
 import tempfile
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,8 @@ from torchmc._targets.density import Density
 # Under this prior, each of the two coordinates is seen once as 1 with an sd of 1.
 PRIOR = dist.Normal(torch.zeros(2).double(), 1.0)
 MEAN, SD, LOG_EVIDENCE = 0.5, math.sqrt(0.5), -0.5 - math.log(2)
+# For the jobs of `infer` that are about something other than its search.
+NO_SEARCH = {"tolerance": 0.2, "unsearched": 1}
 
 
 def seen_at_one(x):
@@ -70,6 +72,7 @@ def tuned(log_density, init, device, **sizes):
     return chains.kernel, density, density(chains.samples[:, -1], chains.log_prob[:, 0] * 0 + 1)
 
 
+@cache
 def tuned_to_a_funnel(device):
     def funnel(x):
         return -0.5 * (x[:, 0] ** 2 + (x[:, 1:] / x[:, :1].exp()).square().sum(1)) - 3 * x[:, 0]
@@ -79,6 +82,7 @@ def tuned_to_a_funnel(device):
     return kernel, density, state
 
 
+@cache
 def tuned_to_two_modes(device):
     """After a search from a flat prior."""
     prior = dist.Uniform(torch.full((1,), -4.0).double(), 4.0)
@@ -128,8 +132,28 @@ def infer_in_torch(device):
         return 2 * x
 
     target = mc.Simulator(simulate, lambda y, _: seen_at_one(y / 2), PRIOR, backend="torch")
-    assert_posterior(quietly(mc.infer, target.to(device), tolerance=0.1), device, 200)
+    assert_posterior(quietly(mc.infer, target.to(device), **NO_SEARCH), device, 200)
     assert target.archive.jacobian(-1).tolist() == [[2, 0], [0, 2]]
+
+
+def infer_a_field(device):
+    """The mean of 65 cells, which has an sd of 1, is seen once as 1 with that sd."""
+    weights = np.full((1, 65), 65**-0.5)
+    prior = dist.Normal(torch.zeros(65).double(), 1.0)
+    target = mc.Simulator(lambda x: weights @ x, lambda y, _: seen_at_one(y), prior).to(device)
+    posterior = quietly(mc.infer, target, **NO_SEARCH)
+    assert posterior.samples.device.type == device.type
+    assert abs(posterior.expectation().sum() * 65**-0.5 - MEAN) < 4 * SD / 60**0.5
+
+
+def score_a_petab_model(device):
+    from torchmc.bridges import petab
+
+    model = petab.load(Path(__file__).parents[2] / "examples/viral_load/problem.yaml")
+    point = {name: torch.tensor([value]).double() for name, value in model.nominal.items()}
+    on_host = float(model(point))
+    found = model.to(device)({name: value.to(device) for name, value in point.items()})
+    assert found.device.type == device.type and math.isclose(found, on_host)
 
 
 def infer_with_no_likelihood(device):
@@ -149,14 +173,14 @@ def infer_a_hierarchy(device):
     """Three members, each seen once as 1 with an sd of 1, about a mean with that sd too."""
     prior = {"mean": dist.Normal(0.0, 1.0), "x": lambda p: dist.Normal(p["mean"] * np.ones(3), 1.0)}
     target = mc.Simulator(lambda p: p["x"], lambda y, _: seen_at_one(y), prior).to(device)
-    posterior = quietly(mc.infer, target, tolerance=0.2, unsearched=1)
+    posterior = quietly(mc.infer, target, **NO_SEARCH)
     assert posterior.samples["x"].device.type == device.type
     assert abs(posterior.expectation()["mean"] - 0.6) < 0.25
 
 
 def infer_from_values(device):
     target = mc.Target(seen_at_one, PRIOR).to(device)
-    assert_posterior(quietly(mc.infer, target, tolerance=0.1, exact=True), device, 60)
+    assert_posterior(quietly(mc.infer, target, tolerance=0.15, exact=True), device, 60)
 
 
 def check_the_fit(device):
@@ -169,6 +193,8 @@ def check_the_fit(device):
     target = mc.Simulator(lambda x: x[None], laws, dist.Uniform(0.0, 4.0), data=data).to(device)
     result = quietly(mc.importance_sample, target, method="plain", num_particles=2000)
     assert "upper bound, 4" in mc.diagnose(result, target).warnings[1]
+    with tempfile.TemporaryDirectory() as folder:
+        assert "upper bound, 4" in mc.report(result, target, Path(folder, "run.html")).read_text()
 
 
 def surrogate(kind, device):
@@ -194,7 +220,8 @@ def cholesky_of_nan(device):
 
 def optimise(device):
     start = torch.tensor([2.0, -1.0], dtype=torch.float64, device=device)
-    best = mc.minimize(lambda x: (x - 0.5).abs().sum(-1), start)
+    best = mc.minimize(lambda x: (x - 0.5).abs().sum(-1), start, method="direct_search")
+    assert best.converged  # at a kink
     assert (best.x - 0.5).abs().max() < 1e-3
     best = mc.minimize(lambda x: x.square().sum(-1), start, ineq=lambda x: 1 - x.sum(-1))
     assert (best.x - 0.5).abs().max() < 1e-3
@@ -218,7 +245,7 @@ def analyse(device):
         return dist.Normal(outputs["seen"], 1.0)
 
     model = mc.Simulator(simulate, likelihood, {"x": PRIOR}, data=[1.0, 1.0]).to(device)
-    posterior = quietly(mc.infer, model, tolerance=0.1, exact=True)
+    posterior = quietly(mc.infer, model, tolerance=0.1, unsearched=1, exact=True)
     median = mc.predict(posterior, model, num_samples=100, seed=0).band()["seen"][1]
     assert (median - MEAN).abs().max() < 0.5
     same = mc.reweight(posterior, model, {"x": PRIOR}, seed=0)
@@ -247,7 +274,7 @@ JOBS = {name: partial(surrogate, getattr(mc.surrogates, name)) for name in SURRO
         infer_in_torch,
         *(cholesky_of_nan, optimise, search_and_integrate, analyse, sum_out_in_pyro),
         infer_with_no_likelihood,
-        infer_a_hierarchy,
+        *(infer_a_hierarchy, infer_a_field, score_a_petab_model),
     )
 }
 

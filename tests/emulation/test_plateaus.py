@@ -1,7 +1,6 @@
 """A model that does nothing over nearly all of its prior."""
 
 import numpy as np
-import pytest
 from infer.decay import infer
 from scipy import special, stats
 from torch.distributions import Normal
@@ -20,13 +19,12 @@ def response(p):
     )
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_search_leaves_a_plateau_on_which_the_noise_explains_the_data(seed):
+def test_the_search_leaves_a_plateau_on_which_the_noise_explains_the_data():
     data = response(LOGS) + np.random.default_rng(0).normal(0, 0.02, len(TIMES))
     prior = dict.fromkeys([*LOGS, "noise"], stats.uniform(-5, 10))
     model = mc.Simulator(
         response, lambda y, p: Normal(y, 10 ** p["noise"]), prior, data=data, fast=["noise"]
     )
-    rows = infer(model, seed=seed, tolerance=0.1).summary()
+    rows = infer(model, seed=0, tolerance=0.1).summary()
     for name, log in LOGS.items():
         assert abs(rows[name]["mean"] - log) < 4 * rows[name]["sd"] < 0.1

@@ -41,7 +41,8 @@ def test_the_error_covers_a_fault_that_cannot_be_learned():
     missed = 0
     for seed in range(runs):
         with warnings.catch_warnings(action="ignore", category=mc.SamplingWarning):
-            found = infer(gaussian(fn, stats.norm(), 0.0, 1.0), tolerance=tolerance, seed=seed)
+            model = gaussian(fn, stats.norm(), 0.0, 1.0)
+            found = infer(model, tolerance=tolerance, unsearched=1, seed=seed)
         assert found.converged
         missed += distance(found.samples, found.weights, cdf) > found.error
     assert stats.binom.sf(missed - 1, runs, 0.05) > 0.01

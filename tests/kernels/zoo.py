@@ -23,6 +23,10 @@ def drifting(state):
     return Laplace(centre, torch.full_like(centre, 0.6), validate_args=False)
 
 
+def lite():
+    return mc.KernelHMC(surrogate=mc.surrogates.Lite())
+
+
 # Evaluations that show, once, that a target with a gradient keeps the rows of a batch apart.
 ROW_CHECK = 2
 KERNELS = {
@@ -38,10 +42,10 @@ KERNELS = {
     "hmc": mc.HMC,
     "hmc_diagonal": lambda: mc.HMC(mass="diagonal", num_steps=3),
     "gibbs": lambda: mc.Gibbs({"loc": rough_conditional, "rate": mc.HMC(num_steps=2)}),
-    "gibbs_random": lambda: mc.Gibbs({"loc": mc.MALA(), "rate": mc.KernelHMC()}, scan="random"),
+    "gibbs_random": lambda: mc.Gibbs({"loc": mc.MALA(), "rate": lite()}, scan="random"),
     "kameleon": lambda: mc.Kameleon(),
     "kernel_hmc": lambda: mc.KernelHMC(),
-    "kernel_hmc_lite": lambda: mc.KernelHMC(surrogate=mc.surrogates.Lite()),
+    "kernel_hmc_lite": lite,
 }
 
 

@@ -48,10 +48,10 @@ def test_a_start_beyond_a_bound_is_refused(init):
         mc.sample(stats.uniform(), init=init)
 
 
-@pytest.mark.parametrize("init", [0.0, 1.0])
-@pytest.mark.parametrize("prior", [stats.uniform(), mc.UnitCube(lambda u: u, 1)])
+@pytest.mark.parametrize(
+    ("prior", "init"), [(stats.uniform(), 0.0), (mc.UnitCube(lambda u: u, 1), [1.0])]
+)
 def test_every_driver_leaves_the_bound(prior, init):
-    init = [init] if isinstance(prior, mc.UnitCube) else init
     target = mc.BlackBox(lambda x: -0.5 * np.sum((x - 0.4) ** 2) / 0.1**2, prior)
     for budget in None, 300:
         best = mc.optimize.find_map(target, init=init, max_evaluations=budget, seed=0)

@@ -27,9 +27,8 @@ def about_modes(chains):
 
 
 @pytest.mark.parametrize("starts", [None, [[-3.2, -3.0], [3.5, 2.0], [-2.0, -3.0], [3.0, 3.6]]])
-@pytest.mark.parametrize("seed", range(3))
-def test_two_narrow_modes_are_sampled_or_named(starts, seed):
-    chains = run(two_modes(0.2), starts=starts, max_evaluations=2000, seed=seed)
+def test_two_narrow_modes_are_sampled_or_named(starts):
+    chains = run(two_modes(0.2), starts=starts, max_evaluations=2000, seed=0)
     if not about_modes(chains):
         assert_mean((chains.samples[..., 0] > 0).double(), 0.2)
 

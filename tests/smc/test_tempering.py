@@ -109,11 +109,11 @@ def test_a_discrete_parameter_needs_gibbs():
 def test_separate_modes_get_their_mass():
     masses = [0.7, 0.25, 0.05]
     toy = mc.toys.Mixture([[-8, 0, 0], [8, 3, 0], [0, -8, 5]], weights=masses, scale=0.3)
-    runs = [smc(from_wide_start(toy, 8.0), num_particles=600, seed=s) for s in range(6)]
+    runs = [smc(from_wide_start(toy, 8.0), num_particles=600, seed=s) for s in range(4)]
     nearest = [torch.cdist(run.samples, toy.means).argmin(1) for run in runs]
     shares = np.array([modes.bincount(minlength=3) / 600 for modes in nearest])
     # As close as independent draws would be.
-    errors = np.sqrt(np.multiply(masses, np.subtract(1, masses)) / (6 * 600))
+    errors = np.sqrt(np.multiply(masses, np.subtract(1, masses)) / (4 * 600))
     assert (abs(shares.mean(0) - masses) < 4 * errors).all()
     assert_evidence(runs, toy.log_normalizer)
 

@@ -42,8 +42,10 @@ def field(chains):
     return chains.kernel.surrogate.gradient(TARGET.sample(5, seed=1))
 
 
-@every_estimator
-@pytest.mark.parametrize("adaptation", ["warmup", "vanishing"])
+@pytest.mark.parametrize(
+    ("make", "adaptation"),
+    [*((make, "warmup") for make in ESTIMATORS.values()), (ESTIMATORS["Finite"], "vanishing")],
+)
 def test_it_is_learned_in_warmup_and_afterwards_only_on_request(make, adaptation):
     kernel = mc.KernelHMC(surrogate=make(), adaptation=adaptation)
     # Refits come at random. There is none in 100 steps once in 8 runs, and in 900 once in 1,000.

@@ -131,7 +131,7 @@ class Drawer:
 
     def more(self, surrogate: Surrogate, count: int) -> Tensor:
         """Up to `count` distinct points, which lie a little wider than the population."""
-        proposal = self.hot.implicit or self.hot.mixture
+        proposal: Proposal = self.hot.implicit or self.hot.mixture
         if self._flow is not None:
             proposal = self._flow.proposal(proposal)
         points, ratios, _ = weighed(proposal, surrogate.at(self.beta), 2 * count)
