@@ -57,6 +57,15 @@ class Fit:
     num_fast: int
     near_modes: list  # only the truth is told these
 
+    def simulator(self, simulate, **options):
+        """As torchmc takes it, with a `simulate` of the parameters "slow"."""
+
+        def likelihood(outputs, p):
+            return self.law(outputs, p["fast"])
+
+        prior = {"slow": self.prior[: -self.num_fast], "fast": self.prior[-self.num_fast :]}
+        return mc.Simulator(simulate, likelihood, prior, data=self.data, fast=["fast"], **options)
+
     def log_likelihood(self, points):
         slow, fast = np.split(points, [-self.num_fast], 1)
         outputs = torch.from_numpy(np.array([self.simulate(*row) for row in slow.tolist()]))
@@ -235,15 +244,7 @@ def infer(target, seed):
 
 
 def simulator(problem, meter, seed):
-    prior = {"slow": problem.prior[: -problem.num_fast], "fast": problem.prior[-problem.num_fast :]}
-    model = mc.Simulator(
-        lambda p: meter(problem.simulate, *p["slow"]),
-        lambda outputs, p: problem.law(outputs, p["fast"]),
-        prior,
-        data=problem.data,
-        fast=["fast"],
-    )
-    return infer(model, seed)
+    return infer(problem.simulator(lambda p: meter(problem.simulate, *p["slow"])), seed)
 
 
 def black_box(problem, meter, seed):

@@ -1,20 +1,30 @@
 """Run the CUDA tests, and then time some jobs on the GPU beside the CPU of the same machine.
 
-Every job is in float64. With `--device cpu` it skips the tests and times the CPU against itself.
+Every job is in float64. A model that is not in torch runs on the host, and `infer`'s own work on
+the device. With `--device cpu` it skips the tests and times the CPU against itself.
 """
 
 import argparse
 import subprocess
 import sys
+import tempfile
 import time
+import warnings
+from functools import partial
 from pathlib import Path
 
+import hierarchies
 import torch
+from generated_problems import log_likelihood, problem
 from hmc import log_density, ours
+from random_simulators import TASKS, observe
+from scipy import stats
+from torch.distributions import Normal
 
 import torchmc as mc
 from torchmc._mcmc.sampler import Sampler, bind_kernel
 from torchmc._targets.density import Density
+from torchmc.bridges import petab
 from torchmc.surrogates._emulators.process import fit_process
 
 
@@ -61,7 +71,85 @@ def glass_estimate(device, quick):
     return f"Glass estimate, {count} chains", lambda: target(values)
 
 
+def generated(device, quick, *, as_values=False):
+    simulate, data, draws, *_ = problem("curved", 2 if quick else 0)
+    prior = [stats.norm()] * draws.shape[1]
+    if as_values:
+        return mc.BlackBox(log_likelihood(simulate, data), prior).to(device)
+    return mc.Simulator(simulate, lambda y, _: Normal(y, 1.0), prior, data=data).to(device)
+
+
+def seepage(device, quick, *, in_torch=False):
+    """A field: the heads in a column of layers, whose log resistances are unknown."""
+    cells, every = (66, 22) if quick else (400, 20)
+
+    def heads(logs):
+        drops = (0.3 * logs).exp().cumsum(-1)
+        return drops[..., every // 2 :: every] / drops[..., -1:]
+
+    prior = Normal(torch.zeros(cells, dtype=torch.float64), 1.0)
+    return mc.Simulator(
+        heads if in_torch else lambda logs: heads(torch.from_numpy(logs)).numpy(),
+        lambda y, _: Normal(y, 0.003),
+        prior,
+        data=heads(prior.sample()),
+        **({"backend": "torch"} if in_torch else {}),
+    ).to(device)
+
+
+def hierarchy(device, quick):
+    return hierarchies.simulator(hierarchies.colonies()).to(device)
+
+
+def random_simulator(device, quick):
+    task = TASKS["two_moons" if quick else "slcp"]
+    return mc.Simulator(task.simulate, prior=task.prior, data=observe(task, 1)).to(device)
+
+
+def published(device, quick):
+    return petab.load(Path(__file__).parents[1] / "viral_load" / "problem.yaml").to(device)
+
+
+# For each kind of model, its maker and its budget.
+MODELS = {
+    "a simulator": (generated, None),
+    "a log likelihood": (partial(generated, as_values=True), None),
+    "a field": (seepage, None),
+    "a field in torch": (partial(seepage, in_torch=True), None),
+    "a hierarchy": (hierarchy, None),
+    "a random simulator": (random_simulator, 1000),
+    "a PEtab model": (published, None),
+}
+
+
+def fit(name, device, quick):
+    make, budget = MODELS[name]
+    model = make(device, quick)
+    options = {"max_evaluations": 100, "unsearched": 1} if quick else {"max_evaluations": budget}
+    return mc.infer(model, seed=0, progress=False, **options), model
+
+
+def infer(name, device, quick):
+    return f"`infer` on {name}", partial(fit, name, device, quick)
+
+
+def after_the_run(device, quick):
+    posterior, model = fit("a simulator", device, quick)
+
+    def run():
+        mc.predict(posterior, model)
+        mc.reweight(posterior, model, model.prior)
+        mc.diagnose(posterior, model)
+        with tempfile.TemporaryDirectory() as folder:
+            mc.report(posterior, model, Path(folder, "report.html"))
+
+    return "`predict`, `reweight`, `diagnose` and `report`", run
+
+
 JOBS = default_kernel, hmc_step, lite_fit, emulator_fit, glass_estimate
+JOBS += (*(partial(infer, name) for name in MODELS), after_the_run)
+# A job is repeated until it has run so often, or for so many seconds.
+REPEATS, ENOUGH = 5, 2.0
 
 
 def measure(job, device, quick):
@@ -69,7 +157,7 @@ def measure(job, device, quick):
     torch.manual_seed(0)
     label, run = job(device, quick)
     times = []
-    for _ in range(3 if device == "cpu" else 6):
+    while len(times) < 2 or not (quick or len(times) > REPEATS or sum(times[1:]) > ENOUGH):
         start = time.perf_counter()
         run()
         if device != "cpu":
@@ -84,6 +172,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="tiny jobs, and no tests")
     parser.add_argument("--no-tests", action="store_true")
     options = parser.parse_args()
+    warnings.simplefilter("ignore", mc.SamplingWarning)
     found = torch.cuda.is_available()
     device = options.device or ("cpu" if options.quick and not found else "cuda")
     if device != "cpu" and not found:

@@ -1,4 +1,8 @@
-"""Speed-up from 8 workers on a target that sleeps 50 ms, and what killing one of them costs."""
+"""What workers gain, on models that sleep. Times are by the clock. The tables:
+
+busy    The share of their time that 32 workers spend in the model, under `infer`.
+steps   The speed-up of `sample` from 8 workers, and what killing one of them costs.
+"""
 
 import argparse
 import os
@@ -8,6 +12,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 from distributed import Client, LocalCluster
 
 DELAY = 0.05
@@ -32,10 +37,32 @@ def timed_run(executor, num_chains, num_steps):
     return time.perf_counter() - start, chains.samples
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    quick = parser.parse_args().quick
+def busy(quick):
+    """Lynx and hare from the prior, with calls that take 1 to 10 seconds at random."""
+    from from_the_prior import lynx_and_hare
+
+    import torchmc as mc
+
+    problem, (num_workers, unit) = lynx_and_hare(), (2, 1e-4) if quick else (32, 1.0)
+
+    def simulate(p):
+        time.sleep(unit * np.random.default_rng(p["slow"].view(np.uint64)).uniform(1, 10))
+        with warnings.catch_warnings(action="ignore"):
+            return problem.simulate(*p["slow"])
+
+    model = problem.simulator(simulate, executor=num_workers)
+    start, own = time.perf_counter(), time.process_time()
+    posterior = mc.infer(model, seed=0)
+    seconds, own = time.perf_counter() - start, time.process_time() - own
+    share = model.archive.to_pandas(outputs=False)["seconds"].sum() / (num_workers * seconds)
+    print("| Workers | Calls | Seconds | Own CPU seconds | Busy | Converged |")
+    print(
+        f"| {num_workers} | {posterior.num_evaluations:,} | {seconds:.0f} | {own:.0f} "
+        f"| {share:.0%} | {posterior.converged} |"
+    )
+
+
+def steps(quick):
     num_workers = 2 if quick else 8
     shapes = [(4, 8)] if quick else [(8, 30), (32, 16), (64, 12), (64, 48)]
     local = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
@@ -68,6 +95,18 @@ def main():
                         f"| {name} | {shape[0]} | {shape[1]} | {seconds:.1f} "
                         f"| {serial / seconds:.1f} | {'yes' if draws.equal(expected) else 'NO'} |"
                     )
+
+
+def main():
+    tables = {table.__name__: table for table in (busy, steps)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("table", nargs="?", choices=tables, help="by default, both")
+    parser.add_argument("--quick", action="store_true")
+    options = parser.parse_args()
+    for name in [options.table] if options.table else tables:
+        tables[name](options.quick)
 
 
 if __name__ == "__main__":
