@@ -5,36 +5,44 @@ validation:
   omitted_files: warn
 nav:
   - Home: index.md
-  - From the prior: infer.md
-  - The method of infer: method.md
-  - Simulators with no likelihood: no-likelihood.md
-  - Defining targets: targets.md
-  - Derivatives: derivatives.md
-  - Priors: priors.md
-  - Hierarchies: hierarchies.md
-  - Fields: fields.md
-  - Runs and results: results.md
-  - After the run: analysis.md
-  - Fit, status and reports: explain.md
-  - Samplers: samplers.md
-  - Kernel HMC: kernel-hmc.md
-  - Score matching and Kameleon: surrogates.md
-  - Pyro: pyro.md
-  - GP classification: gp.md
-  - SMC and evidence: smc.md
-  - Optimisation and integration: optimization.md
-  - Long runs: long-runs.md
-  - The archive of evaluations: archive.md
-  - External programs and servers: external.md
-  - PEtab models: petab.md
-  - Other frameworks: frameworks.md
-  - Workers and clusters: cluster.md
-  - Compilation and CUDA: gpu.md
-  - Plots: plots.md
-  - Benchmarks: benchmarks.md
-  - Published experiments: published.md
-  - API reference: api.md
-  - Contributing: contributing.md
+  - Start:
+      - Defining targets: targets.md
+      - From the prior: infer.md
+      - Worked examples: examples.md
+      - Benchmarks: benchmarks.md
+  - Models:
+      - Priors: priors.md
+      - PEtab models: petab.md
+      - Simulators with no likelihood: no-likelihood.md
+      - Fields: fields.md
+      - Hierarchies: hierarchies.md
+      - Derivatives: derivatives.md
+      - External programs and servers: external.md
+      - Pyro: pyro.md
+      - Other libraries: frameworks.md
+  - Results:
+      - After the run: analysis.md
+      - Fit, status and reports: explain.md
+      - Plots: plots.md
+  - Slow models:
+      - The archive of evaluations: archive.md
+      - Long runs: long-runs.md
+      - Workers and clusters: cluster.md
+  - Methods:
+      - The method of infer: method.md
+      - MCMC runs: results.md
+      - Kernel HMC: kernel-hmc.md
+      - Other kernels: samplers.md
+      - SMC and evidence: smc.md
+  - Reference:
+      - API reference: api.md
+      - File formats: formats.md
+      - Compilation and CUDA: gpu.md
+      - Score matching and Kameleon: surrogates.md
+      - GP classification: gp.md
+      - Optimisation and integration: optimization.md
+      - Published experiments: published.md
+      - Contributing: contributing.md
 markdown_extensions:
   - tables
   - pymdownx.superfences
