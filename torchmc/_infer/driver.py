@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchmc._engine.check import Check, Verdict, candidates_wanted, draw_candidates, forecast
 from torchmc._engine.design import Design
+from torchmc._engine.doubts import doubts_of
 from torchmc._engine.drawing import Particles, laplace
 from torchmc._engine.emulator import Focus
 from torchmc._engine.evaluated import Evaluated
@@ -29,6 +30,8 @@ _LEARNING_PER_SAVING = 2.0
 _FIRST_LOOK = 40
 # Candidates whose own noise takes more of the tolerance than this are not worth a check.
 _MOST_NOISE = 0.75
+# No check begins while a surrogate is known to lack this share of the tolerance in mass.
+_LACK = 0.1
 # Calls in one ticket: enough to batch the free work, and few enough to show progress.
 _TICKET = 128
 # Idle workers get spare points if a call takes this many seconds, within this share of the budget.
@@ -206,7 +209,9 @@ class Driver:
             if last or (self._is_ready(surrogate, cold, count) and self.num_learned >= self._due):
                 self._offer_groups(surrogate, cold)
                 yield from self._search(_SEARCH_SHARE)
-                if last or not self._new_modes():
+                if last or not (
+                    self._new_modes() or (yield from self._lacks_mass(surrogate, cold))
+                ):
                     self._open_check(*(yield from self._finished(surrogate, cold)), last)
                 if self.check is not None or self._new_modes():
                     return
@@ -257,6 +262,17 @@ class Driver:
         stalled = len(self.needs) > 4 and min(self.needs[-3:]) > 0.8 * min(self.needs[:-3])
         cheap = saving < max(wave, self.num_learned / _LEARNING_PER_SAVING)
         return cheap or (stalled and need < 8 * self.num_learned) or need + wave > left
+
+    def _lacks_mass(self, surrogate: Surrogate, cold: Particles) -> Generator[None, None, bool]:
+        """Whether calls find mass at points that the surrogate rules out, but is unsure of."""
+        if (doubts := doubts_of(surrogate, cold.points)) is None:
+            return False
+        first = len(self.table.points)
+        answer = yield from self.evaluator.answered(self._lifted(doubts.points))
+        lacks = doubts.missed(self._log_density(answer)) > _LACK * self.tolerance
+        if lacks:
+            self.design.waves.append((self.design.last_beta, first, len(self.table.points)))
+        return lacks
 
     def _offer_groups(self, surrogate: Surrogate, cold: Particles) -> None:
         """A mode of the surrogate that holds no known optimum gives the search its best row."""
