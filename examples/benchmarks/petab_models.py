@@ -50,7 +50,16 @@ def reference(path, options):
     model, began = petab.load(path), time.process_time()
     settings = {name: getattr(options, name) for name in ("particles", "ess", "max_solves")}
     settings |= {"particles": 100, "ess": 100} if options.quick else {}
-    draws, runs = zip(*(long_run(model, options.seed + i, **settings) for i in (0, 1)), strict=True)
+
+    def run(seed):
+        hints = None
+        if options.hinted:
+            found = mc.infer(petab.load(path), seed=seed, progress=False)
+            rows = np.random.default_rng(seed).choice(len(found.weights), 20_000, p=found.weights)
+            hints = {name: values[rows] for name, values in found.samples.items()}
+        return long_run(model, seed, hints=hints, **settings)
+
+    draws, runs = zip(run(options.seed), run(options.seed + 1), strict=True)
     apart = max(gap(quantiles_of(draws[i]), draws[1 - i]) for i in (0, 1))
     evidences = [run["log_evidence"] for run in runs]
     # Both runs could miss the same mode. Draws lie within a nat per parameter of their peak.
@@ -61,7 +70,7 @@ def reference(path, options):
         "gap": round(apart, 4),
         "runs": runs,
         "seconds": round(time.process_time() - began),
-        "options": {"seed": options.seed, **settings},
+        "options": {"seed": options.seed, "hinted": options.hinted, **settings},
     }
     if agree and not options.quick:
         both = quantiles_of({name: np.r_[draws[0][name], draws[1][name]] for name in model.prior})
@@ -211,6 +220,7 @@ def main():
     parser.add_argument("--particles", type=int, default=1000, help="of a long run")
     parser.add_argument("--ess", type=int, default=10_000, help="at which a long run ends")
     parser.add_argument("--max-solves", type=int, default=200_000, help="for its last stage")
+    parser.add_argument("--hinted", action="store_true", help="its proposal also covers infer's")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""A long run on the real model, which shares nothing with `infer` but the model.
+"""A long run on the real model, whose weights owe nothing to `infer`.
 
 Tempered SMC takes particles from the prior to the posterior, and a mixture with heavy tails is
 fitted to them and refined. The answer is importance sampling from that mixture alone, so it does
@@ -175,10 +175,11 @@ def importance_sample(target, mixture, count):
     return points, logs - mixture.log_density(points), logs.max()
 
 
-def long_run(model, seed, *, particles, ess, max_solves):
+def long_run(model, seed, *, particles, ess, max_solves, hints=None):
     """Equally weighted draws by name, and the run's figures.
 
     The importance sampling ends at an effective sample size of `ess`, or after `max_solves`.
+    `hints` are more draws by name to fit the proposal to, for an arm that the particles lose.
     """
     rng, target, size = np.random.default_rng(seed), Cube(model), BATCH * particles
     population = Particles(target, particles, rng)
@@ -186,6 +187,9 @@ def long_run(model, seed, *, particles, ess, max_solves):
         population.cool()
         population.move(JUMPS, SWEEPS)
     states = population.move(3 * JUMPS, 3 * SWEEPS)
+    if hints is not None:
+        cube = np.transpose([model.prior[name].cdf(hints[name]).numpy() for name in target.names])
+        states = np.r_[states, cube]
     mixture, batches = Mixture(states, rng), []
     for _ in range(REFITS):
         batches.append(importance_sample(target, mixture, 2 * size)[:2])
