@@ -103,7 +103,7 @@ def test_the_aliases_of_a_period_get_their_shares():
 
 
 def test_heavy_tails_are_drawn_as_far_as_they_reach():
-    posterior = infer(mc.BlackBox(lambda x: 0.0, stats.cauchy()))
+    posterior = infer(mc.BlackBox(lambda x: 0.0, stats.cauchy()), tolerance=0.015)
     beyond = posterior.samples.abs() > stats.cauchy.isf(0.0025)
     spread = posterior.weights[beyond].norm()
     assert abs(posterior.weights[beyond].sum() - 0.005) < 4 * spread < 0.005

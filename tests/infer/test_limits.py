@@ -146,9 +146,10 @@ def test_sigkill_repeats_no_finished_call(fatal, every, tmp_path):
 @FORMS
 def test_an_archive_serves_another_prior_but_no_other_model(make, function, tmp_path):
     path, prior = tmp_path / "archive", PRIOR | {"rate": stats.lognorm(0.3)}
-    infer(make(archive=path))
-    fn, cold = Counted(function), infer(make(prior=prior), seed=1)
-    warm = infer(make(fn, prior, archive=path), seed=1)
+    # The cost of a search turns on the low optima that it meets, which would hide the saving.
+    infer(make(archive=path), unsearched=1)
+    fn, cold = Counted(function), infer(make(prior=prior), seed=1, unsearched=1)
+    warm = infer(make(fn, prior, archive=path), seed=1, unsearched=1)
     Truth(prior=prior).check(warm)
     assert len(fn.points) == warm.num_evaluations < cold.num_evaluations
     other = Counted(lambda p: function(p) + 0.01)
