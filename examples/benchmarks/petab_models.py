@@ -55,8 +55,7 @@ def reference(path, options):
         hints = None
         if options.hinted:
             found = mc.infer(petab.load(path), seed=seed, progress=False)
-            rows = np.random.default_rng(seed).choice(len(found.weights), 20_000, p=found.weights)
-            hints = {name: values[rows] for name, values in found.samples.items()}
+            hints = found.resample(20_000, seed=seed).samples
         return long_run(model, seed, hints=hints, **settings)
 
     draws, runs = zip(run(options.seed), run(options.seed + 1), strict=True)

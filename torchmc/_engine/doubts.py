@@ -41,8 +41,7 @@ class Doubts(NamedTuple):
 def doubts_of(surrogate: Surrogate, draws: Tensor) -> Doubts | None:
     """The most doubtful steps from the `draws` `[N, D]` of `surrogate`, if there are any."""
     model, log_density = surrogate.model, surrogate.at(1.0)
-    columns = model.slow[[column in model.independent for column in model.slow.tolist()]]
-    if not len(columns):
+    if not len(columns := model.independent_slow):
         return None
     columns = columns.repeat_interleave(_STEPS)[:, None]
     starts = draws[torch.randint_like(columns[:, 0], len(draws))]

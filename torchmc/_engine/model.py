@@ -150,6 +150,11 @@ class Model(ABC):
         self.derivatives: Derivatives | None = None
 
     @property
+    def independent_slow(self) -> Tensor:
+        """The slow columns that can each be drawn from the prior alone."""
+        return self.slow[[column in self.independent for column in self.slow.tolist()]]
+
+    @property
     def has_slopes(self) -> bool:
         """Whether calls come with derivatives that have been verified."""
         return self.derivatives is not None and self.derivatives.are_used

@@ -130,7 +130,7 @@ class Search:
         # Long runs show a model that is far from linear, where starts are hard to tell apart.
         length = self.num_iterations / max(self.num_runs, 1)
         # Starts are of use only as far as they are followed, so runs get as many calls as they did.
-        # Those of idle workers do not count: longer waits would bring more of them, and so on.
+        # Idle workers' surplus does not count: longer waits would bring more of it, and so on.
         paid = min(self.num_drawn, self._starts_wanted)
         matching = paid / (max(length, 1) * (len(self.model.slow) + 2))
         length /= 1 if self.model.has_outputs else len(self.model.slow)

@@ -29,8 +29,7 @@ def spread(model: Model, count: int, first: int) -> Tensor:
 
     Such points leave fewer gaps than independent ones, above all along a single parameter.
     """
-    columns = [column for column in model.slow.tolist() if column in model.independent]
-    if not columns:
+    if not len(columns := model.independent_slow):
         return model.draw_prior(count)
     # The coordinates are random and are saved, so a resumed run goes on with the same sequence.
     seed = int(model.coordinates.scale.numpy(force=True).view(np.uint32).sum())
